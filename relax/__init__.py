@@ -1,0 +1,3 @@
+"""Reinforcement learning for language models on Ray."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,5 @@
+import sys
+
+from relax.cli.main import main
+
+sys.exit(main())

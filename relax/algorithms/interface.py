@@ -1,0 +1,43 @@
+"""What a trainer and a loss know of each other."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from relax.sample import Batch
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """All targets of some trajectories, end to end, in fp32 and at the sampling temperature."""
+
+    log_probs: torch.Tensor
+    entropy: torch.Tensor
+    lengths: list[int]
+    """How many targets each trajectory has."""
+    fields: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, batch: Batch, log_probs: torch.Tensor, entropy: torch.Tensor) -> "LossInputs":
+        fields = {
+            name: torch.from_numpy(np.concatenate([t.fields[name] for t in batch])).to(log_probs.device)
+            for name in batch[0].fields
+        }
+        return cls(log_probs, entropy, [len(t.targets) for t in batch], fields)
+
+
+class Loss(Protocol):
+    """Returns a micro-batch's share of the loss of the whole update.
+
+    The normaliser is already in the trajectories' fields. A trainer only adds shares up, over micro-batches and
+    over ranks, and never averages them, so the gradient does not depend on how the batch is split.
+    """
+
+    @property
+    def differentiates_entropy(self) -> bool:
+        """If false, the trainer may detach the entropy."""
+        ...
+
+    def __call__(self, inputs: LossInputs) -> torch.Tensor: ...

@@ -1,0 +1,1 @@
+"""Trainers and engines: plain classes that know nothing of Ray."""

@@ -1,0 +1,1 @@
+"""The `relax` command: one thin file a command family."""

@@ -1,0 +1,82 @@
+"""Dispatches to a command. Only that command's module is imported, so the light ones start at once."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from relax import __version__
+from relax.errors import RelaxError, UsageError, suggestion
+
+# Command: (module in relax.cli, summary). The module has a function of the command's name, from arguments to status.
+COMMANDS = {
+    "train": ("training", "Train a model"),
+    "check": ("training", "Check settings, data and reward without starting anything"),
+    "rehearse": ("rehearsal", "Run a shrunken copy of a GPU job on this CPU"),
+    "data": ("data", "Show a data file's rows as they are understood"),
+    "eval": ("models", "Score a model on held-out prompts"),
+    "export": ("models", "Write a run's latest weights as a Hugging Face folder"),
+    "cluster": ("cluster", "Form a Ray cluster, or take it down"),
+    "submit": ("jobs", "Submit a job to a cluster"),
+    "status": ("jobs", "Show the state of a cluster or a job"),
+    "stop": ("jobs", "Stop a job"),
+    "cleanup": ("jobs", "Remove what ended jobs left on a cluster"),
+    "validate": ("jobs", "Submit a run script, watch it, and resubmit after a fix"),
+    "logs": ("logs", "Print a job's log without the noise"),
+    "triage": ("logs", "Name the cause of a job's failure"),
+    "metrics": ("runs", "Print a run's metrics, one JSON object a step"),
+    "ls": ("runs", "List recorded runs"),
+    "show": ("runs", "Summarise a run"),
+    "samples": ("runs", "Print a run's recorded samples"),
+    "diff": ("reports", "Compare two runs"),
+    "report": ("reports", "Write a run's report as one HTML file"),
+    "doctor": ("doctor", "Find what went wrong in a run"),
+    "watch": ("doctor", "Follow a live run and report findings"),
+    "synth": ("doctor", "Write a synthetic run, for demonstrations"),
+}
+
+
+def usage() -> str:
+    commands = "\n".join(f"  {name:10}{summary}" for name, (_, summary) in COMMANDS.items())
+    return f"usage: relax COMMAND [ARGUMENTS]\n\n{commands}\n\nrelax COMMAND --help describes a command."
+
+
+def log_to_stderr() -> None:
+    """Sends the messages of the `relax` loggers to stderr, as plain lines."""
+    logger = logging.getLogger("relax")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _dispatch(name: str, arguments: list[str]) -> int:
+    if name in ("-h", "--help", "--version"):
+        print(f"relax {__version__}" if name == "--version" else usage())
+        return 0
+    if name not in COMMANDS:
+        raise UsageError(f"there is no command {name!r}.{suggestion(name, COMMANDS)} See relax --help.")
+    log_to_stderr()
+    module = importlib.import_module(f"relax.cli.{COMMANDS[name][0]}")
+    status: int = getattr(module, name)(arguments)
+    sys.stdout.flush()
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words:
+        print(usage(), file=sys.stderr)
+        return 2
+    try:
+        return _dispatch(words[0], words[1:])
+    except RelaxError as error:
+        print(f"relax: error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("relax: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain again while flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

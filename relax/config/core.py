@@ -1,0 +1,215 @@
+"""The settings of the loop itself: model, sizes, sampling, algorithm, optimizer, evaluation and checkpoints."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from relax.config.section import Location, MaybePath, Section, Words
+
+Share = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelSettings(Section):
+    """Model"""
+
+    hf_checkpoint: Location = ""
+    """The model to start from: a Hugging Face name or folder. Required."""
+    ref_load: Location | None = None
+    """The reference model of the KL terms, as a Hugging Face name or folder. Default: --hf-checkpoint."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The dtype of computation; auto is bfloat16 on a GPU and float32 on the CPU. Master weights are always fp32."""
+    trust_remote_code: bool = False
+    """Run the Python code that a model's repository ships."""
+    seed: NonNegativeInt = 1234
+    """Seeds the data order and every sample."""
+
+    def dtype_on(self, device: str) -> Literal["float32", "bfloat16"]:
+        if self.dtype != "auto":
+            return self.dtype
+        return "float32" if device == "cpu" else "bfloat16"
+
+
+class SizeSettings(Section):
+    """Sizes"""
+
+    num_rollout: PositiveInt = 100
+    """Steps to run. A step is one rollout round and the updates on it."""
+    rollout_batch_size: PositiveInt = 8
+    """Prompts a step."""
+    n_samples_per_prompt: PositiveInt = 8
+    """Responses to each prompt: the size of a group."""
+    global_batch_size: PositiveInt | None = None
+    """Samples an update. It must divide the samples of a step. Default: all of them, in one update."""
+    max_tokens_per_gpu: PositiveInt = 4096
+    """Token budget of one forward and backward pass. It changes memory and speed, never the gradient."""
+    log_probs_max_tokens_per_gpu: PositiveInt | None = None
+    """Token budget of a pass without gradients. Default: --max-tokens-per-gpu."""
+    micro_batch_size: PositiveInt | None = None
+    """At most this many samples a pass, within the token budget."""
+    use_dynamic_batch_size: bool = False
+    """Fill each pass by the token budget alone, even if --micro-batch-size is given."""
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.rollout_batch_size * self.n_samples_per_prompt
+
+    @property
+    def samples_per_update(self) -> int:
+        return self.global_batch_size or self.samples_per_step
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.samples_per_step // self.samples_per_update
+
+    @property
+    def samples_per_pass(self) -> int | None:
+        return None if self.use_dynamic_batch_size else self.micro_batch_size
+
+    @model_validator(mode="after")
+    def _updates_divide_the_step(self) -> Self:
+        total = self.samples_per_step
+        if total % self.samples_per_update:
+            divisors = [size for size in range(1, min(total, 100_000) + 1) if total % size == 0]
+            nearest = sorted(sorted(divisors, key=lambda size: abs(size - self.samples_per_update))[:4])
+            raise ValueError(
+                f"--global-batch-size {self.global_batch_size} does not divide the {total} samples of a step "
+                f"(--rollout-batch-size {self.rollout_batch_size} x --n-samples-per-prompt "
+                f"{self.n_samples_per_prompt}). These would: {', '.join(map(str, nearest))}."
+            )
+        return self
+
+
+class SamplingSettings(Section):
+    """Sampling"""
+
+    rollout_max_response_len: PositiveInt = 512
+    """Most tokens in a response."""
+    rollout_temperature: PositiveFloat = 1.0
+    """Sampling temperature. The trainer scores tokens at the same one."""
+    rollout_top_p: Share = 1.0
+    """Sample from the likeliest tokens that hold this much probability."""
+    rollout_top_k: Annotated[int, Field(ge=-1)] = -1
+    """Sample from this many of the likeliest tokens; -1 or 0 for all."""
+    rollout_stop_token_ids: Annotated[list[NonNegativeInt], Words] = []
+    """Tokens that end a response, besides the model's own."""
+    engine_max_running_samples: PositiveInt = 256
+    """Most responses that one torch engine decodes at once."""
+    engine_max_cache_gb: PositiveFloat | None = None
+    """Limit of one torch engine's KV cache. Default: 4 on the CPU, 70% of the free memory on a GPU."""
+
+
+class AlgorithmSettings(Section):
+    """Algorithm"""
+
+    algorithm: Literal["grpo"] = "grpo"
+    """The training algorithm. --advantage-estimator is another name for this flag."""
+    eps_clip: PositiveFloat = 0.2
+    """The probability ratio is clipped below at 1 minus this."""
+    eps_clip_high: PositiveFloat | None = None
+    """The probability ratio is clipped above at 1 plus this. Default: --eps-clip."""
+    disable_grpo_std_normalization: bool = False
+    """Centre rewards in their group without dividing by its standard deviation."""
+    calculate_per_token_loss: bool = False
+    """Weigh every token of an update equally, instead of every sample."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Subtract this times a response's summed KL to the reference from its reward."""
+    use_kl_loss: bool = False
+    """Add the KL to the reference to the loss."""
+    kl_loss_coef: NonNegativeFloat = 0.001
+    """Weight of the KL loss, under --use-kl-loss."""
+    kl_loss_type: Literal["k1", "k2", "k3", "abs", "low_var_kl"] = "k2"
+    """Estimator of the KL, in the loss and in the metrics."""
+    entropy_coef: float = 0.0
+    """Weight of the entropy bonus."""
+    use_rollout_routing_replay: bool = False
+    """For mixture-of-experts models: train with the experts that the engine chose."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.use_kl_loss or self.kl_coef > 0
+
+
+class OptimizerSettings(Section):
+    """Optimizer"""
+
+    optimizer: Literal["adam"] = "adam"
+    """Adam with decoupled weight decay."""
+    lr: NonNegativeFloat = 1e-6
+    """Peak learning rate."""
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls to --min-lr over the run."""
+    lr_warmup_iters: NonNegativeInt = 0
+    """Updates over which the learning rate rises to its peak."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where a decaying learning rate ends."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Weight decay of matrices. Biases and norms have none."""
+    adam_beta1: Beta = 0.9
+    """Decay of Adam's first moment."""
+    adam_beta2: Beta = 0.999
+    """Decay of Adam's second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+    clip_grad: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+
+
+class EvaluationSettings(Section):
+    """Evaluation"""
+
+    eval_prompt_data: Annotated[dict[str, str], Words, MaybePath] = {}
+    """Held-out sets, as NAME PATH pairs (a mapping in YAML). A lone PATH is named `eval`."""
+    eval_interval: NonNegativeInt | None = None
+    """Also evaluate every this many steps, besides before and after training. 0 turns all evaluation off."""
+    skip_eval_before_train: bool = False
+    """Do not evaluate at step 0."""
+    n_samples_per_eval_prompt: PositiveInt = 1
+    """Responses to each held-out prompt. pass@k is reported for the powers of two up to this, and for this."""
+    eval_temperature: NonNegativeFloat | None = None
+    """Default: greedy with one response a prompt, otherwise --rollout-temperature."""
+    eval_top_p: Share | None = None
+    """Default: --rollout-top-p."""
+    eval_max_response_len: PositiveInt | None = None
+    """Default: --rollout-max-response-len."""
+    eval_pass_reward: float = 1.0
+    """A response passes if its reward is at least this."""
+    log_passrate: bool = False
+    """Record pass@k of the training groups too."""
+
+    @field_validator("eval_prompt_data", mode="before")
+    @classmethod
+    def _pair_names_with_paths(cls, value: Any) -> Any:
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, list):
+            return value or {}
+        if len(words) == 1:
+            return {"eval": words[0]}
+        if len(words) % 2 or len(set(map(str, words[::2]))) < len(words) // 2:
+            raise ValueError(f"--eval-prompt-data takes NAME PATH pairs with distinct names, but got {words}.")
+        return dict(zip(words[::2], words[1::2], strict=True))
+
+
+class CheckpointSettings(Section):
+    """Run directory and checkpoints"""
+
+    run_dir: str | None = None
+    """Holds the run's settings, metrics and checkpoints. The same one again resumes. Default: --save, else runs/TIME."""
+    save: str | None = None
+    """The run directory, if --run-dir is not given."""
+    load: str | None = None
+    """Resume from this run directory if it holds a checkpoint and the run's own does not."""
+    save_interval: NonNegativeInt | None = None
+    """Also save every this many steps, besides after the last. 0 turns periodic saving off."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the latest checkpoints to keep."""
+    save_hf: str | None = None
+    """Export the final weights to this folder, which may contain {rollout_id}."""

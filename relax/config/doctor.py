@@ -1,0 +1,7 @@
+"""Doctor settings."""
+
+from relax.config.section import Section
+
+
+class DoctorSettings(Section):
+    """Doctor"""

@@ -1,0 +1,7 @@
+"""Megatron settings."""
+
+from relax.config.section import Section
+
+
+class MegatronSettings(Section):
+    """Megatron"""

@@ -1,0 +1,30 @@
+"""Which back ends run, and where."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from relax.config.section import Section
+
+Role = Literal["actor", "rollout", "critic", "reference", "actor_fwd", "genrm", "advantages"]
+
+
+class PlacementSettings(Section):
+    """Back ends and placement"""
+
+    train_backend: Literal["torch", "megatron"] = "torch"
+    """The trainer. A command line with GPUs in --resource and no YAML file defaults to megatron."""
+    rollout_backend: Literal["torch", "sglang"] = "torch"
+    """The engine. A command line with GPUs in --resource and no YAML file defaults to sglang."""
+    resource: dict[Role, tuple[PositiveInt, NonNegativeInt]] = {}
+    """Replicas and total GPUs of each role, such as {"actor": [1, 8], "rollout": [1, 8]}. Default: automatic."""
+    colocate: bool = False
+    """The trainer and the engines share their GPUs, and offload in turn."""
+    rollout_num_gpus_per_engine: PositiveInt = 1
+    """GPUs of one engine: its tensor-parallel size."""
+    weight_sync: Literal["auto", "shared", "collective", "disk"] = "auto"
+    """How weights reach the engines. auto shares memory where it can, and otherwise broadcasts."""
+    weight_sync_bucket_mb: PositiveInt = 256
+    """Size of one transfer of weights. A larger tensor travels alone."""
+    ray_address: str | None = None
+    """The cluster to join. Default: RAY_ADDRESS; without that, the run starts a private cluster."""

@@ -1,0 +1,7 @@
+"""Recording settings."""
+
+from relax.config.section import Section
+
+
+class RecordingSettings(Section):
+    """Recording"""

@@ -1,0 +1,7 @@
+"""Rewards settings."""
+
+from relax.config.section import Section
+
+
+class RewardSettings(Section):
+    """Rewards"""

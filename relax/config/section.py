@@ -1,0 +1,41 @@
+"""How a setting is declared.
+
+A setting is an annotated attribute of a `Section`. Its name is the YAML key and, with dashes, the flag; the string
+below it is the help text. Flags, `--help` and the reference page are all derived from that.
+"""
+
+from typing import Annotated, TypeAlias
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    """A group of settings. The first line of a subclass's docstring is its title.
+
+    A validator raises `ValueError` with a whole message, naming settings by their flags.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+class Words:
+    """Marks a setting whose flag takes several words. Other lists and mappings are given to a flag as JSON."""
+
+
+class MaybePath:
+    """Marks a setting that may name a local file, which a YAML file can then name relative to itself."""
+
+
+Location: TypeAlias = Annotated[str, MaybePath]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,22 @@
+"""Failures that Relax can explain. The command line prints their message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RelaxError(Exception):
+    """The job failed, for the reason in the message."""
+
+    exit_status = 1
+
+
+class UsageError(RelaxError):
+    """Bad usage, settings or input. The message names the cause and the place."""
+
+    exit_status = 2
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, to append to a message; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,87 @@
+"""The vocabulary of a run: what each part passes to the next.
+
+A `Prompt` comes from the data file. It is rolled out into a `Group` of `Sample`s, which rewards score.
+The algorithm turns the samples into a `Batch` of `Trajectory`s, which is all that a trainer sees.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Messages: TypeAlias = list[dict[str, Any]]
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of a data file, ready for an engine."""
+
+    row: int
+    """Position among the file's rows, from 0."""
+    prompt: str | Messages
+    label: Any
+    tokens: list[int]
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+class SampleStatus(enum.Enum):
+    PENDING = "pending"
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+    ABORTED = "aborted"
+    FAILED = "failed"
+
+
+@dataclass
+class Sample:
+    """One response to one prompt. Users' reward functions receive this."""
+
+    Status: ClassVar[type[SampleStatus]] = SampleStatus
+
+    index: int = 0
+    group_index: int = 0
+    prompt: str | Messages = ""
+    label: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    tokens: list[int] = field(default_factory=list)
+    """Prompt and response, as the engine saw and sampled them."""
+    response: str = ""
+    response_length: int = 0
+    reward: float | None = None
+    """None until scored, and after a grader's fault."""
+    reward_components: dict[str, float] = field(default_factory=dict)
+    loss_mask: list[int] | None = None
+    """One entry a response token; None trains on all of them."""
+    rollout_log_probs: list[float] = field(default_factory=list)
+    weight_versions: list[int] = field(default_factory=list)
+    """For each response token, the version of the weights that sampled it."""
+    routed_experts: Ints | None = None
+    """The engine's choice of experts, [len(tokens) - 1, layers, top k], under routing replay."""
+    remove_sample: bool = False
+    """Leaves the sample out of training."""
+    status: SampleStatus = SampleStatus.PENDING
+
+
+Group: TypeAlias = list[Sample]
+"""The samples of one prompt."""
+
+
+@dataclass
+class Trajectory:
+    """One token sequence to train on. There are no masks: a token that carries no loss is not a target."""
+
+    tokens: Ints
+    targets: Ints
+    """Ascending positions, all above 0, of the tokens that carry a loss. Each is predicted from those before it."""
+    fields: dict[str, Floats] = field(default_factory=dict)
+    """What the loss reads, such as `advantages`: one value a target."""
+    routed_experts: Ints | None = None
+
+
+Batch: TypeAlias = list[Trajectory]
