@@ -1,0 +1,93 @@
+"""Connects this process to Ray as a driver."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+import psutil
+
+from relax.errors import RelaxError, UsageError
+from relax.jobs import auth, network, ownership, processes
+from relax.jobs.private import private_cluster
+
+# In the metadata of our drivers, so that cleanup can tell without starting anything whether it has work to do.
+DRIVER_MARK = "relax_driver"
+
+
+@dataclasses.dataclass(frozen=True)
+class Connection:
+    token: str | None = dataclasses.field(repr=False)  # None if the cluster has auth switched off.
+    private: bool
+
+
+@contextlib.contextmanager
+def connect(address: str | None, *, num_gpus: int | None = None) -> Iterator[Connection]:
+    """Joins the cluster at `address` or RAY_ADDRESS, which Ray sets inside its jobs.
+
+    With neither, or with "local", starts a private cluster that has `num_gpus` logical GPUs (None: those detected).
+    """
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(processes.variables(network.without_proxy([])))
+        if address == "local":
+            address = stack.enter_context(private_cluster(num_gpus))
+            connection = Connection(auth.find_token(), private=True)
+        else:
+            address, token = stack.enter_context(_existing_cluster(address))
+            connection = Connection(token, private=False)
+        stack.enter_context(_driver(address))
+        stack.enter_context(processes.variables(ownership.owner_environment()))
+        yield connection
+
+
+@contextlib.contextmanager
+def _existing_cluster(address: str) -> Iterator[tuple[str, str | None]]:
+    from relax.jobs.head import Head
+
+    if "://" in address:
+        raise UsageError(f"a run joins its cluster at the head's HOST:PORT, not at {address}. Try `relax submit`.")
+    head = Head(latest_local_address() if address == "auto" else address)
+    head.check_versions()
+    nodes = [node.ip for node in head.nodes()]
+    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+        raise UsageError(f"this machine is not a node of the cluster at {head.address}. Use `relax submit` from here.")
+    # Ray replaces a loopback address by a guess at this machine's own, where the head may not listen.
+    own = next((ip for ip in nodes if ip in network.own_addresses()), head.host)
+    address = network.join_address(own if network.is_loopback(head.host) else head.host, head.port)
+    mode = {"RAY_AUTH_MODE": "token" if head.token else "disabled"}
+    with processes.variables(mode | network.without_proxy(nodes)):
+        yield address, head.token
+
+
+def latest_local_address() -> str:
+    """The address of the cluster last started on this machine, which may have ended since."""
+    from ray._private.utils import read_ray_address
+
+    return read_ray_address() or network.join_address("127.0.0.1", network.GCS_PORT)
+
+
+@contextlib.contextmanager
+def _driver(address: str) -> Iterator[None]:
+    import ray
+
+    auth.reload_ray_auth()
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            # No runtime env here: any key in it could clash with that of a submitted job.
+            job = ray.job_config.JobConfig(metadata={DRIVER_MARK: "1"})
+            ray.init(address, job_config=job, logging_level=logging.WARNING)
+        except ConnectionError as error:
+            raise RelaxError(f"could not join the Ray cluster at {address}: {error.__cause__ or error}") from None
+        yield
+    finally:
+        ray.shutdown()
+        if serve := sys.modules.get("ray.serve.context"):
+            serve._set_global_client(None)  # It would go on calling the last cluster's controller.
+        if threading.current_thread() is threading.main_thread() and on_sigterm is not None:
+            signal.signal(signal.SIGTERM, on_sigterm)

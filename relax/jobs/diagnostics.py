@@ -1,0 +1,30 @@
+"""Diagnostics that the user switches on through variables.
+
+A job's variables also reach Serve's controller and proxies, which outlive it and serve other tenants. So nothing here
+runs on import or from a worker hook: a train actor asks for it.
+"""
+
+import faulthandler
+import math
+import os
+
+from relax.errors import UsageError
+
+INTERVAL_VARIABLE = "RELAX_FAULTHANDLER_INTERVAL_SEC"
+
+
+def stack_dump_interval() -> float:
+    """Seconds between dumps of every thread's stack; 0 for none."""
+    text = os.environ.get(INTERVAL_VARIABLE) or "0"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise UsageError(f"{INTERVAL_VARIABLE} must be a number of seconds, not {text!r}.")
+    return seconds
+
+
+def enable_in_train_actor() -> None:
+    if seconds := stack_dump_interval():
+        faulthandler.dump_traceback_later(seconds, repeat=True, file=2)

@@ -1,0 +1,51 @@
+"""The cluster that a run starts for itself: on loopback, with its own token, and gone when the run is."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+from relax.jobs import auth, processes
+from relax.jobs.node import Keeper, NodeSpec
+
+# A Unix socket's path holds 103 bytes on macOS, and Ray adds up to 64 to the folder that it is given.
+LONGEST_TEMP_DIR = 24
+
+SETTINGS = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": None,
+    "RAY_REDIS_ADDRESS": None,
+    # Otherwise every process asks for the route to a public DNS server, to learn its own address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Ray would start an idle worker for each core. Our actors have their own environment, so cannot use them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # There is no dashboard to read these.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+
+@contextlib.contextmanager
+def private_cluster(num_gpus: int | None) -> Iterator[str]:
+    """Yields the cluster's address, with this process's environment set up to join it."""
+    base = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    base = str(Path(base).absolute())
+    usable = len(os.fsencode(base)) <= LONGEST_TEMP_DIR and Path(base).is_dir()
+    folder = tempfile.mkdtemp(prefix="relax-", dir=base if usable else "/tmp")
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        token_file = Path(folder, "auth_token")
+        auth.write_token(token_file, auth.new_token())
+        stack.enter_context(processes.variables(SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(token_file)}))
+        keeper = Keeper(NodeSpec("private", "127.0.0.1", folder, os.getpid(), num_gpus=num_gpus))
+        stack.callback(keeper.stop)
+
+        from ray._private import ray_constants
+
+        # Ray reads its variable for this when it is imported, which may have happened already.
+        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        yield keeper.address()
