@@ -1,0 +1,158 @@
+"""A broadcast over gloo or NCCL, in a group that torch.distributed's default group knows nothing of."""
+
+import contextlib
+import socket
+import threading
+import uuid
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from relax.backends.sync.receiver import Receiver
+from relax.backends.sync.route import DEADLINE_SECONDS, Entry, Parcel, Route
+from relax.errors import RelaxError
+
+Backend = Literal["gloo", "nccl"]
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """How to join a group, whose rank 0 is the sender."""
+
+    name: str
+    address: str
+    port: int
+    world_size: int
+    backend: Backend
+
+
+class Member:
+    """One process's end of a group. Building it waits for the others."""
+
+    def __init__(self, meeting: Meeting, rank: int) -> None:
+        self.meeting = meeting
+        self._timeout = timedelta(seconds=DEADLINE_SECONDS)
+        client = dist.TCPStore(meeting.address, meeting.port, timeout=self._timeout, wait_for_workers=False)
+        # The keys are those that SGLang's own init_weights_update_group uses, so that an attached server can join.
+        store: dist.Store = client
+        for prefix in (meeting.name, f"{meeting.name}/", "cuda/" if meeting.backend == "nccl" else "cpu/"):
+            store = dist.PrefixStore(prefix, store)
+        self._group: Any
+        options: Any
+        if meeting.backend == "nccl":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = self._timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, meeting.world_size, options)
+        else:
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._timeout = self._timeout
+            # Left to itself, gloo listens on whatever the host's name resolves to.
+            options._devices = [gloo.create_device(hostname=_address_facing(meeting))]
+            self._group = gloo(store, rank, meeting.world_size, options)
+
+    def broadcast(self, buffer: torch.Tensor) -> None:
+        """Returns when the bytes have left or arrived."""
+        with torch.cuda.device(buffer.device) if buffer.is_cuda else contextlib.nullcontext():
+            self._group.broadcast([buffer]).wait(self._timeout)
+            if buffer.is_cuda:
+                torch.cuda.current_stream().synchronize()
+
+    def leave(self) -> None:
+        if self.meeting.backend == "nccl":
+            # Unlike a shutdown, this waits for no peer, and keeps the watchdog from ending our process.
+            self._group.abort()
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _address_facing(meeting: Meeting) -> str:
+    with socket.socket(_family(meeting.address), socket.SOCK_DGRAM) as probe:
+        probe.connect((meeting.address, meeting.port))  # This only looks up the route.
+        return probe.getsockname()[0]
+
+
+# By rank: the group that this process has joined, and the buffer that it receives into.
+_joined: dict[int, Member] = {}
+_inboxes: dict[int, torch.Tensor] = {}
+
+
+@dataclass(frozen=True)
+class BroadcastParcel(Parcel):
+    meeting: Meeting
+    first_rank: int
+
+    def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
+        rank += self.first_rank
+        if rank not in _joined or _joined[rank].meeting != self.meeting:
+            for earlier in [key for key, member in _joined.items() if member.meeting != self.meeting]:
+                _joined.pop(earlier).leave()
+            _inboxes.clear()
+            _joined[rank] = Member(self.meeting, rank)
+        if self.meeting.backend == "nccl":
+            inbox = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
+        else:
+            if rank not in _inboxes or len(_inboxes[rank]) < self.nbytes:
+                _inboxes[rank] = torch.empty(self.nbytes, dtype=torch.uint8)
+            inbox = _inboxes[rank][: self.nbytes]
+        try:
+            _joined[rank].broadcast(inbox)
+        except BaseException:
+            # Closing our connections frees the peers that wait for us to pass the bucket on.
+            _joined.pop(rank).leave()
+            raise
+        return inbox
+
+
+class BroadcastRoute(Route):
+    def __init__(self, receivers: list[Receiver], backend: Backend, device: torch.device, address: str) -> None:
+        super().__init__()
+        self.description = f"a {backend} broadcast"
+        if backend == "nccl":
+            self.device = device
+        *self._first_ranks, world_size = accumulate((receiver.ranks for receiver in receivers), initial=1)
+        # Given only a port, the store would listen on every interface.
+        listener = socket.create_server((address, 0), family=_family(address))
+        port = listener.getsockname()[1]
+        self._store: dist.TCPStore | None = dist.TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self._meeting = Meeting(f"relax-{uuid.uuid4().hex}", address, port, world_size, backend)
+        self._member: Member | None = None
+        self._sent: Future[None] = Future()
+
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        # On a thread, so that the caller hears of a dead engine at once rather than when the broadcast times out.
+        self._sent = Future()
+        bucket = self.buffers[slot][: entries[-1].end]
+        threading.Thread(target=self._broadcast, args=(bucket, self._sent), daemon=True).start()
+        return [BroadcastParcel(entries, self._meeting, rank) for rank in self._first_ranks]
+
+    def _broadcast(self, bucket: torch.Tensor, sent: Future[None]) -> None:
+        try:
+            member = self._member = self._member or Member(self._meeting, 0)
+            member.broadcast(bucket)
+        except Exception as error:
+            # Only the text is kept: the traceback would keep the group's connections open.
+            sent.set_exception(RelaxError(f"Sending weights by {self.description} failed: {error}"))
+        else:
+            sent.set_result(None)
+
+    def settle(self) -> None:
+        self._sent.result()
+
+    def close(self) -> None:
+        super().close()
+        self._store = None  # This fails whoever still waits for a dead engine to join, our own thread included.
+        member, self._member = self._member, None
+        if member:
+            member.leave()

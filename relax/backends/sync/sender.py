@@ -1,0 +1,162 @@
+"""Chooses a transport for each engine, and streams the weights through them."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+from relax.backends.sync.collective import BroadcastRoute
+from relax.backends.sync.disk import DiskRoute
+from relax.backends.sync.receiver import Receiver, gpu_uuid, this_host
+from relax.backends.sync.route import DEADLINE_SECONDS, Entry, Parcel, Route, Weights
+from relax.backends.sync.shared import GpuRoute, MemoryRoute
+from relax.errors import RelaxError, UsageError
+
+if TYPE_CHECKING:
+    from relax.config.placement import PlacementSettings
+
+Deliver = Callable[[list[Parcel]], Callable[[], object]]
+"""Starts `load_weights` on every engine, with its parcel. What it returns waits for them, and raises their failure."""
+
+Transport = Literal["memory", "gpu", "gloo", "nccl", "disk"]
+
+
+class Sender:
+    """Serves one fixed set of engines. After a failure it is closed: make another."""
+
+    def __init__(self, routes: list[tuple[Route, list[int]]], bucket_bytes: int, split_experts: bool) -> None:
+        """Each route comes with the positions of its engines among all the receivers."""
+        self._routes = [route for route, _ in routes]
+        self._positions = [position for _, positions in routes for position in positions]
+        self._bucket_bytes = bucket_bytes
+        self._split_experts = split_experts
+        self._loading: Future[object] | None = None
+        self.description = " and ".join(route.description for route in self._routes)
+
+    @torch.no_grad()
+    def send(self, weights: Weights, deliver: Deliver) -> None:
+        """Returns when every engine holds all the weights.
+
+        `weights` is exhausted even if an engine fails, since the trainer's other ranks are gathering it with us.
+        """
+        try:
+            if not self._routes:
+                raise RelaxError("Weights cannot be sent: the sender is closed, or has no engines.")
+            self._stream(split_experts(weights) if self._split_experts else weights, deliver)
+        except Exception:
+            self.close()
+            for _ in weights:
+                pass
+            raise
+
+    def close(self) -> None:
+        while self._routes:
+            self._routes.pop().close()
+
+    def _stream(self, weights: Weights, deliver: Deliver) -> None:
+        slot = 0
+        entries: list[Entry] = []
+        for name, tensor in weights:
+            start = entries[-1].end if entries else 0
+            # SGLang reads a bucket as having no padding, so a tensor that would be misaligned starts the next one.
+            if entries and (start + tensor.nbytes > self._bucket_bytes or start % tensor.itemsize):
+                self._dispatch(slot, entries, deliver)
+                slot, entries, start = 1 - slot, [], 0
+            entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), start))
+            for route in self._routes:
+                route.reserve(slot, max(self._bucket_bytes, tensor.nbytes))
+                entries[-1].within(route.buffers[slot]).copy_(tensor)
+        if entries:
+            self._dispatch(slot, entries, deliver)
+        self._settle()
+
+    def _dispatch(self, slot: int, entries: list[Entry], deliver: Deliver) -> None:
+        self._settle()
+        parcels = [parcel for route in self._routes for parcel in route.dispatch(slot, tuple(entries))]
+        by_position = dict(zip(self._positions, parcels, strict=True))
+        self._loading = _in_background(deliver([by_position[position] for position in sorted(by_position)]))
+
+    def _settle(self) -> None:
+        loading, self._loading = self._loading, None
+        if loading is None:
+            return
+        if not wait([loading], DEADLINE_SECONDS).done:
+            raise RelaxError(f"An engine took no weights for {DEADLINE_SECONDS:g} s (sent by {self.description}).")
+        loading.result()
+        for route in self._routes:
+            route.settle()
+
+
+def _in_background(function: Callable[[], object]) -> Future[object]:
+    """On a daemon thread, which an engine that hangs cannot use to keep this process alive."""
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def split_experts(weights: Weights) -> Weights:
+    """Renames transformers' stacked experts as checkpoints name them. SGLang skips the stacked names in silence."""
+    for name, tensor in weights:
+        stacked = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)", name)
+        if not stacked:
+            yield name, tensor
+            continue
+        parts = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
+        for index, expert in enumerate(tensor):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                yield f"{stacked[1]}.{index}.{part}.weight", matrix
+
+
+def choose_transport(mode: str, receiver: Receiver, host: str, gpu: str | None) -> Transport:
+    """For a sender on `host`, and on `gpu` if it has one."""
+    if mode == "disk":
+        return "disk"
+    same_gpu = gpu in receiver.gpus
+    nccl = gpu is not None and receiver.device == "cuda" and not same_gpu
+    if receiver.host != host and mode == "shared":
+        where = (
+            "is a server of --sglang-urls" if receiver.host is None else "is on another host or in another container"
+        )
+        raise UsageError(f"--weight-sync shared cannot reach an engine that {where}. Use auto, collective or disk.")
+    if receiver.host != host or mode == "collective" or (mode == "auto" and nccl):
+        return "nccl" if nccl else "gloo"
+    return "gpu" if same_gpu else "memory"
+
+
+def make_sender(
+    settings: PlacementSettings, receivers: list[Receiver], *, device: str, address: str, scratch: Path
+) -> Sender:
+    """Called in the trainer's rank 0, whose node has the IP `address`. Every node must see the folder `scratch`."""
+    own = torch.device(device)
+    if own.type == "cuda" and own.index is None:
+        own = torch.device("cuda", torch.cuda.current_device())
+    host, gpu = this_host(), gpu_uuid(own) if own.type == "cuda" else None
+    served: dict[Transport, list[int]] = {}
+    for position, receiver in enumerate(receivers):
+        served.setdefault(choose_transport(settings.weight_sync, receiver, host, gpu), []).append(position)
+
+    def route(transport: Transport, engines: list[Receiver]) -> Route:
+        if transport == "memory":
+            return MemoryRoute(engines)
+        if transport == "gpu":
+            return GpuRoute(engines, own)
+        if transport == "disk":
+            return DiskRoute(engines, scratch)
+        return BroadcastRoute(engines, transport, own, address)
+
+    routes = [(route(name, [receivers[i] for i in positions]), positions) for name, positions in served.items()]
+    sglang = any(receiver.kind == "sglang" for receiver in receivers)
+    return Sender(routes, settings.weight_sync_bucket_mb * 2**20, split_experts=sglang)

@@ -1,0 +1,121 @@
+"""Engines on the trainer's host read its buffers in place: host memory, or a GPU's by CUDA IPC."""
+
+import contextlib
+import mmap
+import os
+import subprocess
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+
+from relax.backends.sync.receiver import Receiver, gpu_uuid
+from relax.backends.sync.route import Entry, Parcel, Route
+
+# By slot. An engine keeps its mappings, because faulting the pages in again would cost more than copying them.
+_mapped: dict[int, tuple[str, torch.Tensor]] = {}
+
+_DEVICE_ARGUMENT = 6  # Of rebuild_cuda_tensor.
+
+
+@dataclass(frozen=True)
+class MemoryParcel(Parcel):
+    slot: int
+    path: str
+    identity: str
+    """Tells buffers apart, since a path under /proc is used again."""
+
+    def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
+        if self.slot not in _mapped or _mapped[self.slot][0] != self.identity:
+            _mapped[self.slot] = self.identity, _map(self.path)
+        return _mapped[self.slot][1]
+
+
+class MemoryRoute(Route):
+    description = "shared memory"
+
+    def __init__(self, receivers: list[Receiver]) -> None:
+        super().__init__()
+        self._engines = len(receivers)
+        self._files = [contextlib.ExitStack(), contextlib.ExitStack()]
+        self._names: dict[int, tuple[str, str]] = {}
+
+    def allocate(self, slot: int, nbytes: int) -> torch.Tensor:
+        self._files[slot].close()
+        path = self._files[slot].enter_context(_memory_file() if hasattr(os, "memfd_create") else _watched_file())
+        os.truncate(path, nbytes)
+        self._names[slot] = path, uuid.uuid4().hex
+        return _map(path)
+
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
+        return [MemoryParcel(entries, slot, *self._names[slot])] * self._engines
+
+    def close(self) -> None:
+        super().close()
+        for file in self._files:
+            file.close()
+
+
+def _map(path: str) -> torch.Tensor:
+    with Path(path).open("r+b") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def _memory_file() -> Iterator[str]:
+    """Linux: memory in no file system, so that nothing can be left behind and the size of /dev/shm is no limit."""
+    descriptor = os.memfd_create("relax-weights")
+    try:
+        yield f"/proc/{os.getpid()}/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _watched_file() -> Iterator[str]:
+    """Elsewhere: a temporary file, which a shell removes when our end of its pipe closes, however we end."""
+    descriptor, path = tempfile.mkstemp(prefix="relax-weights-")
+    os.close(descriptor)
+    command = ["/bin/sh", "-c", 'read -r _; rm -f -- "$0"', path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield path
+
+
+@dataclass(frozen=True)
+class GpuParcel(Parcel):
+    gpu: str
+    handles: tuple[tuple[Any, ...], ...]
+    """One for each rank, since torch counts a handle's readers as one."""
+
+    def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
+        arguments = list(self.handles[rank])
+        arguments[_DEVICE_ARGUMENT] = [gpu_uuid(index) for index in range(torch.cuda.device_count())].index(self.gpu)
+        return reductions.rebuild_cuda_tensor(*arguments)
+
+
+class GpuRoute(Route):
+    """To an engine that has the sender's own GPU among its GPUs. NCCL refuses two ranks on one GPU."""
+
+    description = "device memory"
+
+    def __init__(self, receivers: list[Receiver], device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self._receivers = receivers
+
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
+        torch.cuda.synchronize(self.device)
+        buffer, gpu = self.buffers[slot], gpu_uuid(self.device)
+        return [
+            GpuParcel(entries, gpu, tuple(reductions.reduce_tensor(buffer)[1] for _ in range(receiver.ranks)))
+            for receiver in self._receivers
+        ]
+
+    def close(self) -> None:
+        super().close()
+        torch.cuda.ipc_collect()
