@@ -1,0 +1,1 @@
+"""The Megatron-Core trainer. `architecture`, `layout` and `environment` need neither Megatron nor torch."""

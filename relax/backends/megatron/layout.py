@@ -1,0 +1,194 @@
+"""Whether a parallel layout fits a model and a number of ranks, and how much memory it takes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from relax.backends.megatron.architecture import Architecture
+from relax.backends.megatron.shape import check_shape
+from relax.config.megatron import MegatronSettings
+from relax.config.settings import Settings
+from relax.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+__all__ = ["LOGITS_AT_ONCE", "Layout", "check_layout", "check_shape", "memory_per_rank"]
+
+LOGITS_AT_ONCE = 1 << 26
+"""Most logits that a rank holds at one time."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    world: int
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    first_stage: int | None = None
+    last_stage: int | None = None
+
+    @classmethod
+    def of(cls, settings: MegatronSettings, model: Architecture, world_size: int) -> Layout:
+        return cls(
+            world_size,
+            tp=settings.tensor_model_parallel_size,
+            pp=settings.pipeline_model_parallel_size,
+            cp=settings.context_parallel_size,
+            ep=settings.expert_model_parallel_size,
+            etp=settings.expert_tensor_ranks if model.experts else settings.tensor_model_parallel_size,
+            first_stage=settings.decoder_first_pipeline_num_layers,
+            last_stage=settings.decoder_last_pipeline_num_layers,
+        )
+
+    @property
+    def dp(self) -> int:
+        return self.world // (self.tp * self.pp * self.cp)
+
+    @property
+    def expert_dp(self) -> int:
+        return self.world // (self.etp * self.ep * self.pp)
+
+    def stages(self, layers: int) -> list[int] | None:
+        """How many layers each stage has, if they can be dealt out."""
+        first, last = ([count] if count else [] for count in (self.first_stage, self.last_stage))
+        others, left = self.pp - len(first + last), layers - sum(first + last)
+        if others == 0:
+            return first + last if left == 0 else None
+        return first + [left // others] * others + last if left > 0 and left % others == 0 else None
+
+    def faults(self, model: Architecture) -> list[str]:
+        tp, ep = f"--tensor-model-parallel-size {self.tp}", f"--expert-model-parallel-size {self.ep}"
+        etp, ranks = f"--expert-tensor-parallel-size {self.etp}", f"the {self.world} trainer ranks (one a GPU)"
+        divisions = [
+            (tp, self.tp, f"the {model.heads} attention heads", model.heads),
+            (tp, self.tp, f"the {model.kv_heads} key-value heads", model.kv_heads),
+            (tp, self.tp, f"the MLP's width of {model.ffn}", 0 if all(model.has_experts) else model.ffn),
+            (ep, self.ep, f"the {model.experts} experts", model.experts),
+            (etp, self.etp, f"the experts' width of {model.expert_ffn}", model.expert_ffn),
+            (f"TP {self.tp} x PP {self.pp} x CP {self.cp}", self.tp * self.pp * self.cp, ranks, self.world),
+        ]
+        if model.experts:
+            product = self.etp * self.ep * self.pp
+            divisions.append((f"expert TP {self.etp} x EP {self.ep} x PP {self.pp}", product, ranks, self.world))
+        faults = [f"{name} does not divide {what}" for name, size, what, total in divisions if total % size]
+        if self.ep > 1 and not model.experts:
+            faults.append(f"{ep} needs a model with experts")
+        if self.stages(model.layers) is None:
+            ends = " and ".join(
+                f"{count} in the {end} stage"
+                for end, count in (("first", self.first_stage), ("last", self.last_stage))
+                if count
+            )
+            faults.append(
+                f"--pipeline-model-parallel-size {self.pp} does not divide the {model.layers} layers"
+                + (f", with {ends}" if ends else "")
+            )
+        return faults
+
+    def flags(self, model: Architecture) -> str:
+        sizes = {
+            "tensor-model-parallel-size": self.tp,
+            "pipeline-model-parallel-size": self.pp,
+            "context-parallel-size": self.cp,
+            "expert-model-parallel-size": self.ep,
+            "expert-tensor-parallel-size": self.etp if model.experts else None,
+            "decoder-first-pipeline-num-layers": self.first_stage,
+            "decoder-last-pipeline-num-layers": self.last_stage,
+        }
+        return " ".join(f"--{name} {size}" for name, size in sizes.items() if size)
+
+
+def check_layout(settings: MegatronSettings, hf_config: PreTrainedConfig, world_size: int) -> str:
+    """Describes the layout in one line, or refuses it and offers the nearest ones that would work."""
+    model = Architecture.of(hf_config)
+    layout = Layout.of(settings, model, world_size)
+    if faults := layout.faults(model):
+        offers = "\n".join(f"  {other.flags(model)}" for other in _nearest(layout, model))
+        raise UsageError(f"The parallel layout does not fit: {'; '.join(faults)}. These would work:\n{offers}")
+    line = f"{world_size} {'rank' if world_size == 1 else 'ranks'}: "
+    line += f"TP {layout.tp} x PP {layout.pp} x CP {layout.cp} x DP {layout.dp}"
+    if layout.tp > 1 and (settings.sequence_parallel or model.experts):
+        line += ", sequence parallel"
+    if layout.pp > 1:
+        line += f"; stages of {', '.join(map(str, layout.stages(model.layers) or []))} layers"
+    if model.experts:
+        line += f"; experts at TP {layout.etp} x EP {layout.ep} x DP {layout.expert_dp}"
+    return line
+
+
+def _nearest(wanted: Layout, model: Architecture, count: int = 3) -> list[Layout]:
+    divisors = [size for size in range(1, wanted.world + 1) if wanted.world % size == 0]
+    working = []
+    for tp, pp, cp in itertools.product(divisors, repeat=3):
+        if wanted.world % (tp * pp * cp) or model.kv_heads % tp:
+            continue
+        for ep, etp in itertools.product(divisors, repeat=2) if model.experts else [(1, tp)]:
+            layout = Layout(wanted.world, tp, pp, cp, ep, etp)
+            if model.layers % pp:  # A shorter last stage, which also has the output layer, takes up the remainder.
+                layout = replace(layout, last_stage=max(1, model.layers - math.ceil(model.layers / pp) * (pp - 1)))
+            if not layout.faults(model):
+                working.append(layout)
+
+    def distance(layout: Layout) -> float:
+        names = ("tp", "pp", "cp", "ep", "etp") if model.experts else ("tp", "pp", "cp")
+        ratios = [getattr(layout, name) / getattr(wanted, name) for name in names]
+        return sum(abs(math.log2(ratio)) + (ratio != 1) for ratio in ratios)
+
+    return sorted(working, key=distance)[:count]
+
+
+def memory_per_rank(settings: Settings, hf_config: PreTrainedConfig, world_size: int) -> float:
+    """Estimates the peak bytes on the fullest GPU, from the tensors alone: kernels and NCCL take a few GB more."""
+    check_layout(settings, hf_config, world_size)
+    model = Architecture.of(hf_config)
+    layout = Layout.of(settings, model, world_size)
+    width = 4 if settings.dtype_on("cuda") == "float32" else 2
+    held = width + 4 + (width if settings.needs_reference else 0)  # The weight, its fp32 gradient, the reference's.
+    updated = (4 if width == 2 else 0) + (0 if settings.optimizer_cpu_offload else 8)  # Master weight and moments.
+    # A sequence longer than the budget still goes through in one piece.
+    longest = settings.rollout_max_response_len + (settings.rollout_max_prompt_len or 0)
+    tokens = max(settings.max_tokens_per_gpu, longest / layout.cp)
+    embedding = model.vocabulary * model.hidden / layout.tp
+
+    peaks, start = [], 0
+    for stage, count in enumerate(layout.stages(model.layers) or []):
+        layers, start = model.has_experts[start : start + count], start + count
+        is_last = stage == layout.pp - 1
+        dense, experts = _layer_weights(model, layout, layers)
+        dense += embedding * (1 if model.tied and layout.pp == 1 else (stage == 0) + is_last)
+        state = dense * (held + updated / (layout.dp * layout.cp)) + experts * (held + updated / layout.expert_dp)
+        activations = _activations(settings, model, layout, layers, in_flight=layout.pp - stage) * tokens * width
+        head = embedding * (4 + width) + 3 * 4 * LOGITS_AT_ONCE if is_last else 0
+        peaks.append(state + activations + head)
+    return max(peaks)
+
+
+def _layer_weights(model: Architecture, layout: Layout, layers: tuple[bool, ...]) -> tuple[float, float]:
+    """How many weights a rank holds of these layers: outside the experts, and in them."""
+    sparse = sum(layers)
+    attention = 2 * (model.heads + model.kv_heads) * model.head_dim * len(layers)
+    mlp = 3 * model.ffn * (len(layers) - sparse)
+    dense = model.hidden * ((attention + mlp) / layout.tp + model.experts * sparse)
+    return dense, 3 * model.hidden * model.expert_ffn * model.experts * sparse / (layout.ep * layout.etp)
+
+
+def _activations(
+    settings: MegatronSettings, model: Architecture, layout: Layout, layers: tuple[bool, ...], in_flight: int
+) -> float:
+    """How many numbers a token leaves for the backward pass, with `in_flight` passes under way."""
+    stream = model.hidden / (layout.tp if settings.sequence_parallel or model.experts else 1)
+    attention = 3 * (model.heads + model.kv_heads) * model.head_dim / layout.tp
+    routed = model.top_k * (2 * model.hidden * layout.etp + 4 * model.expert_ffn) / layout.tp
+    layer = 4 * stream + attention + (routed if any(layers) else 4 * model.ffn / layout.tp)
+    if settings.recompute != "full":
+        return in_flight * len(layers) * layer
+    count = min(settings.recompute_num_layers, len(layers))
+    if settings.recompute_method == "block":
+        return in_flight * (count * stream + (len(layers) - count) * layer) + layer
+    return in_flight * math.ceil(len(layers) / count) * stream + count * layer
