@@ -1,0 +1,92 @@
+"""The files of a recording, and how a value becomes JSON."""
+
+import enum
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from pydantic_core import from_json
+
+from relax.errors import UsageError
+
+Row: TypeAlias = dict[str, Any]
+
+FORMAT = "relax-run"
+VERSION = 1
+
+MANIFEST = "run.json"
+SETTINGS = "settings.yaml"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+EVENTS = "events.jsonl"
+LOCK = "run.lock"
+JOURNALS = (METRICS, SAMPLES, EVENTS)
+
+REWIND = "_resume_step"
+"""The only key of a line that withdraws the lines above it whose step is greater than its value."""
+
+
+def plain(value: Any) -> Any:
+    """A copy of `value` in JSON's types. Arrays and tensors become numbers or lists, anything unknown its text."""
+    if value is None or type(value) in (float, int, str, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return plain(value.value)
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def encode(row: Row) -> bytes:
+    """One line. Half a surrogate pair, which a cut in a model's output can leave, becomes a question mark."""
+    return json.dumps(row, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace") + b"\n"
+
+
+def decode(text: bytes) -> Row | None:
+    """The JSON object in `text`, or None if it holds none."""
+    try:
+        value = from_json(text.removeprefix(b"\xef\xbb\xbf"), cache_strings="keys")
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def strict(value: Any) -> Any:
+    """`value` with None for NaN and the infinities, which standard JSON cannot spell."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list) else value
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Writes a whole file, so that a reader or a crash sees either the old one or the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("w", encoding="utf-8", errors="replace") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def read_manifest(folder: Path) -> Row | None:
+    """The manifest, or None if it is missing or damaged. One that this version must not interpret is refused."""
+    path = folder / MANIFEST
+    manifest = decode(path.read_bytes()) if path.is_file() else None
+    if manifest is None:
+        return None
+    version = manifest.get("version")
+    if manifest.get("format") != FORMAT or type(version) is not int:
+        raise UsageError(f"{path} is not the manifest of a Relax run: it does not name the format {FORMAT!r}.")
+    if version > VERSION:
+        raise UsageError(
+            f"{folder} is recorded in format version {version}, and this Relax reads up to version {VERSION}. "
+            "Upgrade with: pip install --upgrade relax-rl"
+        )
+    return manifest

@@ -1,0 +1,231 @@
+"""Writes a run's recording."""
+
+import atexit
+import importlib.metadata
+import json
+import logging
+import math
+import operator
+import os
+import platform
+import random
+import socket
+import time
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+
+from relax import __version__
+from relax.config.recording import RecordingSettings
+from relax.errors import RelaxError, UsageError
+from relax.record import layout
+from relax.record.layout import Row, encode, plain
+from relax.record.lock import RunLock
+from relax.record.redact import Redactor, without_hidden
+from relax.record.sinks import RunInfo, Sink, sinks_for
+from relax.record.sinks.feed import Feed, close_feeds
+from relax.record.writer import Writer
+
+logger = logging.getLogger(__name__)
+
+_PACKAGES = ("torch", "transformers", "ray", "megatron-core", "sglang", "trl", "numpy")
+
+
+class Recorder:
+    """Records metrics, samples and events in `run_dir`. No `log_` method waits for the disk or for a sink.
+
+    A directory that already holds steps needs `resume_step`: what was recorded after that step no longer shows.
+    Of each call's samples, `keep_samples` each of the best, the worst and random ones are kept, or "all".
+    """
+
+    def __init__(
+        self,
+        run_dir: str | os.PathLike[str],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        resume_step: int | None = None,
+        sinks: Iterable[Sink] = (),
+        keep_samples: int | Literal["all"] = 2,
+    ) -> None:
+        if keep_samples != "all" and (not isinstance(keep_samples, int) or keep_samples < 0):
+            raise UsageError(f"keep_samples is a count or 'all', not {keep_samples!r}.")
+        resume_step = None if resume_step is None else _step_number(resume_step)
+        self.run_dir = Path(run_dir).expanduser().absolute()
+        self._keep_samples = keep_samples
+        self._redactor = Redactor()
+        self._stamped: set[int] = set()
+        self._resumed_at = -1
+        self._closed = False
+        try:
+            self.run_dir.mkdir(parents=True, exist_ok=True)
+            self._lock = RunLock(self.run_dir)
+            try:
+                self._begin(settings, resume_step)
+            except BaseException:
+                self._lock.release()
+                raise
+        except OSError as error:
+            raise UsageError(f"cannot record in {self.run_dir}: {error.strerror or error}.") from error
+        info = RunInfo(self.run_dir, self._manifest["id"], self._manifest["settings"], resume_step)
+        self._feeds = [Feed(sink, info, self._redactor.text) for sink in sinks]
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
+
+    @classmethod
+    def for_run(
+        cls, run_dir: str | os.PathLike[str], settings: RecordingSettings, resume_step: int | None = None
+    ) -> Self:
+        """The recorder of a Relax run, with the sinks and options that its settings ask for."""
+        return cls(
+            run_dir,
+            settings.model_dump(mode="json"),
+            resume_step=resume_step,
+            sinks=sinks_for(settings),
+            keep_samples=settings.record_samples,
+        )
+
+    def _begin(self, settings: Mapping[str, Any] | None, resume_step: int | None) -> None:
+        earlier = layout.read_manifest(self.run_dir) or {}
+        used = [name for name in layout.JOURNALS if _has_content(self.run_dir / name)]
+        if resume_step is None and layout.METRICS in used:
+            raise UsageError(
+                f"{self.run_dir} already holds a recording. Give resume_step (0 starts again), or another directory."
+            )
+        before = earlier.get("settings") or {}
+        now = before if settings is None else self._redactor.value(plain(settings))
+        # A tracker's run goes on where the recording does. One that starts again is a new run there.
+        continued = earlier if resume_step else {}
+        self._manifest: Row = {
+            "format": layout.FORMAT,
+            "version": layout.VERSION,
+            "id": continued.get("id") or uuid.uuid4().hex,
+            "created": continued.get("created") or time.time(),
+            "status": "running",
+            "versions": _versions(),
+            "settings": now,
+        }
+        self._write_manifest()
+        text = yaml.safe_dump(without_hidden(now), sort_keys=False, allow_unicode=True)
+        layout.replace_file(self.run_dir / layout.SETTINGS, "# The run's resolved settings, without secrets.\n" + text)
+        self._writer = Writer(self.run_dir, self._lock.beat)
+        details: Row = {"host": socket.gethostname(), "pid": os.getpid()}
+        if resume_step is not None and used:
+            for name in used:
+                self._writer.append(name, encode({layout.REWIND: resume_step}))
+            self._resumed_at = resume_step or -1
+            changed = {name: [before[name], now[name]] for name in now if before.get(name, now[name]) != now[name]}
+            details |= {"resume_step": resume_step} | ({"changed": changed} if changed else {})
+        self._writer.append(layout.EVENTS, encode({"timestamp": time.time(), "kind": "start", "step": None} | details))
+
+    def log_step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Records numbers, or lists of numbers, for a step. A second call for the step joins the same row."""
+        step = _step_number(step)
+        row: Row = {"step": step}
+        if step not in self._stamped and step > self._resumed_at:
+            row["timestamp"] = time.time()
+        self._stamped.add(step)
+        row |= {name: value for name, value in plain(metrics).items() if value is not None and name != "step"}
+        self._append(layout.METRICS, [row])
+        for feed in self._feeds:
+            feed.put(row)
+
+    def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        """Records a choice of `samples`: mappings of prompt, response, reward and whatever else is worth keeping."""
+        step, given = _step_number(step), list(samples)
+        chosen = _choose(given, self._keep_samples, seed=step)
+        rows = [{"step": step} | plain(given[i]) | {"step": step, "kept": why} for i, why in sorted(chosen.items())]
+        self._append(layout.SAMPLES, rows)
+
+    def log_event(self, kind: str, step: int | None = None, **details: Any) -> None:
+        """Records that something happened. A resume withdraws it only if it has a step."""
+        row = {"timestamp": time.time(), "kind": str(kind), "step": None if step is None else _step_number(step)}
+        self._append(layout.EVENTS, [row | self._redactor.value(plain(details))])
+
+    def flush(self) -> None:
+        """Returns once everything logged so far is on the disk. Raises `RelaxError` if the disk refuses it."""
+        if not self._closed:
+            self._writer.flush()
+
+    def close(self, status: str = "finished") -> None:
+        """Ends the recording as "finished", "failed", "halted" or "interrupted". A second call does nothing."""
+        if self._closed:
+            return
+        self.log_event("end", status=status)
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        try:
+            self._writer.close()
+            self._manifest["status"] = status
+            self._write_manifest()
+        except (RelaxError, OSError) as error:  # Raising would hide whatever ended the run.
+            logger.warning("The end of the recording is lost: %s", error)
+        finally:
+            self._lock.release()
+        close_feeds(self._feeds, status)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif not isinstance(error, Exception):
+            self.close("interrupted")
+        elif not self._closed:
+            self.log_event("failure", message=f"{type(error).__name__}: {error}")
+            self.close("failed")
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close("interrupted")
+
+    def _append(self, journal: str, rows: list[Row]) -> None:
+        if self._closed:
+            raise UsageError(f"the recorder of {self.run_dir} is closed.")
+        if rows:
+            self._writer.append(journal, b"".join(map(encode, rows)))
+
+    def _write_manifest(self) -> None:
+        text = json.dumps(self._manifest, indent=2, ensure_ascii=False)
+        layout.replace_file(self.run_dir / layout.MANIFEST, text + "\n")
+
+
+def _step_number(step: Any) -> int:
+    if not hasattr(step, "__index__") or step < 0:
+        raise UsageError(f"a step is a whole number from 0, not {step!r}.")
+    return operator.index(step)
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _choose(samples: list[Mapping[str, Any]], each: int | Literal["all"], seed: int) -> dict[int, str]:
+    """The positions of the samples to keep, each with the reason."""
+    if each == "all":
+        return dict.fromkeys(range(len(samples)), "all")
+    rewards = {i: plain(sample.get("reward")) for i, sample in enumerate(samples)}
+    scored = {i: reward for i, reward in rewards.items() if isinstance(reward, int | float) and not math.isnan(reward)}
+    order = list(rewards)
+    random.Random(seed).shuffle(order)  # Ties would otherwise always go to the first prompt.
+    ranked = sorted((i for i in order if i in scored), key=scored.__getitem__)
+    unscored = [i for i in order if i not in scored]
+    few = min(each, (len(ranked) + 1) // 2)
+    chosen: dict[int, str] = {}
+    for why, candidates, count in (("best", ranked[::-1], few), ("worst", ranked, few), ("unscored", unscored, each)):
+        chosen |= dict.fromkeys([i for i in candidates if i not in chosen][:count], why)
+    rest = [i for i in rewards if i not in chosen]
+    return chosen | dict.fromkeys(random.Random(seed).sample(rest, min(each, len(rest))), "random")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"relax": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions

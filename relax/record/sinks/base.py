@@ -1,0 +1,30 @@
+"""What a sink is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    run_dir: Path
+    id: str
+    """32 hexadecimal digits, the same after a resume."""
+    settings: Mapping[str, Any]
+    """Without secrets."""
+    resume_step: int | None
+
+
+class Sink:
+    """Somewhere else that a run's metrics go. Its methods run in a thread of its own, and may block or raise."""
+
+    def open(self, run: RunInfo) -> None:
+        """Called once, before the rest."""
+
+    def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
+        """Called for each `log_step`, so possibly twice for a step. A list arrives as `name.0`, `name.1` and so on."""
+        raise NotImplementedError
+
+    def close(self, status: str) -> None:
+        """Called once, if `open` succeeded."""

@@ -1,0 +1,45 @@
+"""Sinks that need no service."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from relax.record.layout import strict
+from relax.record.sinks.base import RunInfo, Sink
+
+
+class StdoutSink(Sink):
+    """Prints one strict JSON object for each `log_step`."""
+
+    def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
+        sys.stdout.write(json.dumps(strict({"step": step, "timestamp": timestamp, **metrics})) + "\n")
+        sys.stdout.flush()
+
+
+class TensorBoardSink(Sink):
+    """Writes event files in `folder`, by default tensorboard/ in the run directory."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self._folder = folder
+
+    def open(self, run: RunInfo) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = EventFileWriter(str(Path(self._folder or run.run_dir / "tensorboard")))
+        # TensorBoard forgets the steps from this one on, as the recording does. It ignores the first such mark.
+        first = run.resume_step + 1 if run.resume_step else 0
+        self._writer.add_event(Event(step=first, session_log=SessionLog(status=SessionLog.START)))
+
+    def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        self._writer.add_event(Event(wall_time=timestamp, step=step, summary=Summary(value=values)))
+        self._writer.flush()
+
+    def close(self, status: str) -> None:
+        self._writer.close()
