@@ -1,0 +1,47 @@
+"""Shows recorded values to a person. Whatever a model wrote stays text."""
+
+import json
+import math
+import re
+from typing import Any
+
+# Escape sequences drive a terminal, and the bidirectional controls reorder what is around them.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, except for newlines and tabs."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def as_text(value: Any) -> str:
+    """A prompt, a response, a label or a setting, as printable text. A chat takes one paragraph a message."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+        return "\n".join(f"{as_text(message['role'])}: {as_text(message.get('content', ''))}" for message in value)
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def one_line(value: Any, width: int = 100) -> str:
+    text = " ".join(as_text(value).split())
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def number(value: Any) -> str:
+    """Four significant digits; a dash for what is absent."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return "-" if value is None else one_line(value)
+    if isinstance(value, int) or 1000 <= abs(value) < 1e7:
+        return f"{round(value):,}"
+    return f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return "-"
+    if seconds < 60:
+        return f"{seconds:.3g} s"
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24} d {hours % 24} h"
+    return f"{hours} h {minute} min" if hours else f"{minute} min {second} s"
