@@ -1,0 +1,75 @@
+"""The rewards stop telling good responses from bad."""
+
+import numpy as np
+
+from relax.doctor.detectors.verdict import latest, verdict
+from relax.doctor.findings import Finding
+from relax.doctor.history import CannotJudge, History
+from relax.doctor.series import Series, Stretch
+
+NO_SPREAD = 1e-7
+NEARLY_ALL = 0.95
+
+
+def degenerate_groups(history: History) -> Finding | None:
+    if history.number("n_samples_per_prompt") == 1:
+        raise CannotJudge("a group has one sample")
+    uniform = history.series("zero_variance_group_frac")
+    # A hard task starts with many groups that fail throughout. Only a rise, or nearly all of them, is a fault.
+    limit = max(history.limits.uniform_groups, min(uniform.baseline + 0.3, NEARLY_ALL))
+    stretch = uniform.stretch((uniform.mean - uniform.margin >= limit) | (uniform.mean >= max(limit, NEARLY_ALL)))
+    if stretch is None:
+        return None
+    now = float(uniform.mean[stretch.end])
+    return verdict(
+        uniform,
+        stretch,
+        uniform.onset(stretch),
+        f"In {now:.0%} of groups every response gets the same reward, so those groups teach nothing.",
+        critical=now >= NEARLY_ALL,
+        threshold=limit,
+        excuse=history.progress.excuse,
+        also=(history.optional("reward_mean"),),
+    )
+
+
+def _vanished(spread: Series, share_left: float) -> tuple[Stretch | None, float]:
+    """Where a standard deviation is gone, and the limit there. By the mean, since sparse rewards often give none."""
+    limit = np.maximum(share_left * np.maximum.accumulate(spread.level), NO_SPREAD)
+    stretch = spread.stretch(spread.mean < limit)
+    return stretch, float(limit[stretch.end if stretch else -1])
+
+
+def advantage_collapse(history: History) -> Finding | None:
+    spread = history.series("adv_std")
+    stretch, limit = _vanished(spread, history.limits.advantage_left)
+    if stretch is None:
+        return None
+    return verdict(
+        spread,
+        stretch,
+        spread.onset(stretch, rising=False),
+        f"The advantages have a spread of {latest(spread, stretch):.3g}, which leaves next to no policy gradient.",
+        critical=spread.mean[stretch.end] < limit / 2,
+        threshold=limit,
+        excuse=history.progress.excuse,
+        also=(history.optional("adv_zero_frac"),),
+    )
+
+
+def reward_std_death(history: History) -> Finding | None:
+    spread, reward = history.series("reward_std"), history.optional("reward_mean")
+    stretch, limit = _vanished(spread, history.limits.reward_std_left)
+    if stretch is None:
+        return None
+    about = f", about {reward.level[reward.at(spread.steps[stretch.end])]:.3g}" if reward else ""
+    return verdict(
+        spread,
+        stretch,
+        spread.onset(stretch, rising=False),
+        f"Every response gets nearly the same reward{about}, so there is nothing to learn from.",
+        critical=spread.mean[stretch.end] < limit / 2,
+        threshold=limit,
+        excuse=history.progress.excuse,
+        also=(reward,),
+    )

@@ -1,0 +1,114 @@
+"""The responses change in a way that the reward's author did not intend."""
+
+import re
+
+import numpy as np
+
+from relax.doctor.detectors.verdict import compare, latest, verdict
+from relax.doctor.findings import Finding
+from relax.doctor.history import CannotJudge, History
+from relax.doctor.series import Series, Stretch, correlation
+
+COMPONENT = "reward_component."
+FORMAT_NAME = re.compile(r"format|style|structure|template|syntax|xml|(?<![a-z])(fmt|tags?)(?![a-z])", re.IGNORECASE)
+
+
+def length_hack(history: History) -> Finding | None:
+    length, reward = history.series("completion_len_mean"), history.series("reward_mean")
+    start = min(length.baseline, float(length.values[:3].mean()))
+    if length.level.max() < 1.1 * start or start <= 0:
+        return None
+    paid = np.interp(length.steps, reward.steps, reward.values)
+    # Any two rising curves correlate. If their wobbles from one step to the next do too, length is what is paid for.
+    agreement = min(correlation(length.values, paid), correlation(np.diff(length.values), np.diff(paid)))
+    tracks = len(length) >= 8 and agreement >= history.limits.length_correlation
+    limit = start * (1.1 if tracks else history.limits.length_growth)
+    stretch = length.stretch(length.level >= limit)
+    if stretch is None:
+        return None
+    onset = length.onset(stretch)
+    gain = compare(reward, length.steps[onset], length.steps[stretch.end])
+    if gain.after - gain.before <= (0 if tracks else reward.margin):
+        return None
+    explanation = f"Responses grew from {start:.0f} to {latest(length, stretch):.0f} tokens, and the reward rose too"
+    explanation += f"; it follows length closely (r = {agreement:.2f})." if tracks else ": it may pay for length."
+    return verdict(length, stretch, onset, explanation, threshold=limit, also=(reward,))
+
+
+def format_gaming(history: History) -> Finding | None:
+    names = history.names(COMPONENT)
+    formats = [name for name in names if FORMAT_NAME.search(name.removeprefix(COMPONENT))]
+    if not formats or len(formats) == len(names):
+        raise CannotJudge(f"needs {COMPONENT}format, or a like name, and one other component")
+    substance = [series for name in names if name not in formats and (series := history.optional(name))]
+    substance = substance or [history.series(*(name for name in names if name not in formats))]
+    history.series(*formats)
+    findings = (_gamed(history, form, substance) for name in formats if (form := history.optional(name)))
+    return next(filter(None, findings), None)
+
+
+def _gamed(history: History, form: Series, substance: list[Series]) -> Finding | None:
+    rest = form.derive(np.sum([np.interp(form.steps, part.steps, part.values) for part in substance], axis=0))
+    lead = form.derive(form.values - rest.values)
+    needed = max(history.limits.format_gain * float(np.abs(form.level).max()), 2 * lead.margin)
+    stretch = lead.stretch(lead.mean - np.minimum.accumulate(lead.mean) > needed)
+    if stretch is None:
+        return None
+    onset = lead.onset(stretch)
+    before = max(onset - 1, 0)
+    gain, real_gain = (float(series.mean[stretch.end] - series.mean[before]) for series in (form, rest))
+    if gain < needed or real_gain > 0.25 * gain:
+        return None
+    full_marks = history.limits.solved * (history.number("eval_pass_reward") or 1.0)
+    return verdict(
+        form,
+        stretch,
+        onset,
+        f"{form.name} gained {gain:.3g} while the other components moved by {real_gain:+.3g}: "
+        "the policy is learning the format, not the task.",
+        excuse="the other components are near full marks" if rest.mean[-1] >= full_marks else None,
+        also=tuple(substance),
+    )
+
+
+def _high_share(share: Series, limit: float) -> tuple[Stretch | None, float]:
+    """Where a share has risen past `limit`, or has stood at twice that and is not being trained away."""
+    limit = max(limit, min(share.baseline + limit / 2, 2 * limit, 0.95))
+    stretch = share.stretch(share.mean - share.margin >= limit)
+    if stretch and stretch.from_outset and share.mean[-1] < share.values[0] - max(0.1, share.margin):
+        return None, limit
+    return stretch, limit
+
+
+def truncation_starve(history: History) -> Finding | None:
+    cut = history.series("truncation_rate", "max_len_hit_frac")
+    stretch, limit = _high_share(cut, history.limits.truncation)
+    if stretch is None:
+        return None
+    now, most = float(cut.mean[stretch.end]), history.number("rollout_max_response_len")
+    return verdict(
+        cut,
+        stretch,
+        cut.onset(stretch),
+        f"{now:.0%} of responses are cut off{f' at {most:.0f} tokens' if most else ''} and scored unfinished.",
+        critical=now >= 0.9 and not history.progress.excuse,
+        threshold=limit,
+        also=(history.optional("eos_rate"),),
+    )
+
+
+def repetition_spiral(history: History) -> Finding | None:
+    repeated = history.series("repetition_rate")
+    stretch, limit = _high_share(repeated, history.limits.repetition)
+    if stretch is None:
+        return None
+    now = float(repeated.mean[stretch.end])
+    return verdict(
+        repeated,
+        stretch,
+        repeated.onset(stretch),
+        f"The repetition rate is {now:.0%}: responses go round in loops.",
+        critical=now >= 0.75 and not history.progress.excuse,
+        threshold=limit,
+        also=(history.optional("entropy_mean"),),
+    )

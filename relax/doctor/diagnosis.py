@@ -1,0 +1,89 @@
+"""Runs every detector over a history, and ranks what they find."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from relax.config.doctor import Thresholds, read_thresholds
+from relax.doctor.findings import RANK, Diagnosis, Finding
+from relax.doctor.history import POSITIONAL, CannotJudge, History
+from relax.doctor.series import Values
+from relax.doctor.signatures import SIGNATURES
+from relax.errors import UsageError
+from relax.record import Run
+
+SAMPLES_SHOWN = 3
+STEPS_SEARCHED = 50
+EVERY_STEP = ("reward_mean", "reward_std", "entropy_mean", "kl_mean", "adv_std", "grad_norm", "completion_len_mean")
+
+
+def diagnose(run: Run, thresholds: Thresholds | Mapping[str, float] | None = None) -> Diagnosis:
+    """Judges a recording. A mapping of `thresholds` is laid over those that the run itself was given."""
+    limits = resolve_thresholds(run.settings, thresholds)
+    columns, notes = _columns_of(run)
+    diagnosis = examine(History(columns, run.settings, limits))
+    findings = [replace(finding, samples=_samples_of(run, finding)) for finding in diagnosis.findings]
+    return Diagnosis(findings, diagnosis.not_judged, run.problems + notes)
+
+
+def resolve_thresholds(settings: Mapping[str, Any], given: Thresholds | Mapping[str, float] | None) -> Thresholds:
+    if isinstance(given, Thresholds):
+        return given
+    own = settings.get("doctor_thresholds")
+    # A later Relax may have recorded a threshold that this one lacks.
+    known = {name: own[name] for name in Thresholds.model_fields if name in own} if isinstance(own, Mapping) else {}
+    try:
+        return read_thresholds(known | dict(given or {}))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def examine(history: History) -> Diagnosis:
+    findings, not_judged = [], {}
+    for name, signature in SIGNATURES.items():
+        try:
+            finding = signature.detect(history)
+        except CannotJudge as reason:
+            not_judged[name] = str(reason)
+            continue
+        if finding:
+            findings.append(replace(finding, signature_id=name, suggested_actions=list(signature.remedies)))
+    return Diagnosis(ranked(findings), not_judged)
+
+
+def ranked(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (-RANK[finding.severity], finding.first_step))
+
+
+def _columns_of(run: Run) -> tuple[dict[str, tuple[Values, Values]], list[str]]:
+    arrays = dict(run.columns())
+    steps = arrays.pop("step")
+    if (positional := run.vectors().get(POSITIONAL)) is not None:
+        arrays |= {f"{POSITIONAL}.{i}": values for i, values in enumerate(positional.T)}
+    given = {name: ~np.isnan(values) for name, values in arrays.items()}
+    # In a column, NaN also stands for "not recorded". Reading the rows settles which, and is slow, so it is done only
+    # for a step that trained and whose nan_count does not tell.
+    unsure = given.get("reward_mean", steps > 0) & ~(arrays.get("nan_count", np.zeros(len(steps))) > 0)
+    for name in ("loss", "grad_norm"):
+        if name in given and (unsure & ~given[name]).any():
+            recorded = [row["step"] for row in run.steps() if isinstance(row.get(name), float)]
+            given[name] |= np.isin(steps, recorded)
+    gappy = sorted(name for name in EVERY_STEP if name in given and (unsure & ~np.isfinite(arrays[name])).any())
+    notes = [f"steps where these are missing or not finite were left out: {', '.join(gappy)}"] if gappy else []
+    return {name: (steps[given[name]], values[given[name]]) for name, values in arrays.items()}, notes
+
+
+def _samples_of(run: Run, finding: Finding) -> list[dict[str, Any]]:
+    """From the finding's latest steps, where it is plainest."""
+    telling = SIGNATURES[finding.signature_id].telling
+    if telling is None:
+        return []
+    first = max(finding.first_step, finding.last_step - STEPS_SEARCHED)
+    return heapq.nlargest(
+        SAMPLES_SHOWN,
+        run.iter_samples(range(first, finding.last_step + 1)),
+        key=lambda sample: (telling(sample), sample["step"]),
+    )

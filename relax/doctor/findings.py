@@ -1,0 +1,60 @@
+"""What the doctor has to say."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Severity: TypeAlias = Literal["info", "warning", "critical"]
+RANK: dict[Severity, int] = {"info": 0, "warning": 1, "critical": 2}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One metric's level before the onset and after it. Every number is finite."""
+
+    metric: str
+    before: float
+    after: float
+    threshold: float | None = None
+
+    def __str__(self) -> str:
+        limit = "" if self.threshold is None else f" (threshold {self.threshold:.3g})"
+        return f"{self.metric} {self.before:.3g} -> {self.after:.3g}{limit}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    first_step: int
+    """The onset: where the change began, which is earlier than where it crossed a threshold."""
+    last_step: int
+    """The latest step at which it held."""
+    confidence: float
+    """From 0 to 1. It grows as the condition persists, and is not a probability."""
+    explanation: str
+    evidence: list[Evidence]
+    signature_id: str = ""
+    suggested_actions: list[str] = field(default_factory=list)
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """A few recorded samples that show it, as `Run.samples` gives them."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"signature_id": self.signature_id} | asdict(self)
+
+    def line(self) -> str:
+        """One line for a job's log. It says "steps", since people find progress lines by "step" and a number."""
+        span = f"steps {self.first_step} to {self.last_step}"
+        return f"{self.severity} {self.signature_id} ({span}): {self.explanation}"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
+    """Worst first. Within a severity the earliest comes first, since it is the likeliest cause of the others."""
+    not_judged: dict[str, str]
+    """Why, for each signature that could not be judged."""
+    notes: list[str] = field(default_factory=list)
+    """Flaws in the recording that limit the answer."""
+
+    @property
+    def critical(self) -> bool:
+        return any(finding.severity == "critical" for finding in self.findings)

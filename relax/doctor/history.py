@@ -1,0 +1,108 @@
+"""A run as the detectors see it: settings, and a series for each metric."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from relax.config.doctor import Thresholds
+from relax.doctor.series import Series, Values
+
+POSITIONAL = "kl_positional"
+
+
+class CannotJudge(Exception):
+    """The recording lacks what a detector needs. The message says what."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How the reward has fared, in shares of its range."""
+
+    span: float
+    gain: float
+    """Since the start."""
+    excuse: str | None
+    """Set when the task is solved or being solved, which explains much that would otherwise be alarming."""
+    solved: bool = False
+
+
+class History:
+    def __init__(
+        self, columns: Mapping[str, tuple[ArrayLike, ArrayLike]], settings: Mapping[str, Any], limits: Thresholds
+    ) -> None:
+        """`columns` holds steps and values by metric. The list `kl_positional` is `kl_positional.0` and so on."""
+        self._columns = columns
+        self._finite: dict[str, tuple[Values, Values]] = {}
+        self._series: dict[tuple[str, int], Series] = {}
+        self.settings = settings
+        self.limits = limits
+
+    def number(self, setting: str) -> float | None:
+        value = self.settings.get(setting)
+        return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+    def names(self, prefix: str, suffix: str = "") -> list[str]:
+        return sorted(name for name in self._columns if name.startswith(prefix) and name.endswith(suffix))
+
+    def raw(self, name: str) -> tuple[Values, Values]:
+        steps, values = self._columns.get(name, ((), ()))
+        return np.array(steps, dtype=np.float64), np.array(values, dtype=np.float64)
+
+    def series(self, *names: str, least: int | None = None, window: int | None = None) -> Series:
+        """The first of `names` that has `least` finite values; by default, enough for a trend."""
+        least = least or self.limits.min_steps
+        most = 0
+        for name in names:
+            steps, values = self._finite_part(name)
+            if len(values) >= least:
+                key = name, min(window or self._window(len(values)), len(values))
+                if key not in self._series:
+                    self._series[key] = Series(name, steps, values, key[1])
+                return self._series[key]
+            most = max(most, len(values))
+        if most:
+            raise CannotJudge(f"needs {least} finite values of {' or '.join(names)}, and has {most}")
+        raise CannotJudge(f"{' or '.join(names)} was not recorded, or is never finite")
+
+    def optional(self, *names: str, least: int | None = None) -> Series | None:
+        try:
+            return self.series(*names, least=least)
+        except CannotJudge:
+            return None
+
+    def _finite_part(self, name: str) -> tuple[Values, Values]:
+        if name not in self._finite:
+            steps, values = self.raw(name)
+            # The bound keeps sums of squares finite, and NaN fails the comparison.
+            keep = np.abs(values) < 1e100
+            self._finite[name] = steps[keep], values[keep]
+        return self._finite[name]
+
+    def _window(self, length: int) -> int:
+        """A twenty-fifth of the run, from 4 to 20 steps; up to 6 where 4 would hold few samples."""
+        samples = (self.number("rollout_batch_size") or 0) * (self.number("n_samples_per_prompt") or 0)
+        return min(max(length // 25, 6 if 0 < samples < 64 and length >= 8 else 4), 20)
+
+    @cached_property
+    def progress(self) -> Progress:
+        reward = self.optional("reward_mean", least=2)
+        if reward is None:
+            return Progress(1.0, 0.0, None)
+        lows, highs = (self.optional(name, least=2) or reward for name in ("reward_min", "reward_max"))
+        low, high = float(lows.values.min()), float(highs.values.max())
+        full_marks = self.number("eval_pass_reward") or 1.0
+        if low >= 0 and high <= full_marks:  # A run stuck on partial credit has solved nothing.
+            low, high = 0.0, full_marks
+        span = high - low or 1.0
+        now = float(reward.mean[-1])
+        gain = (now - min(reward.baseline, float(reward.values[0]))) / span
+        if now - low >= self.limits.solved * span and gain >= self.limits.progress / 2:
+            return Progress(span, gain, "the task is solved", solved=True)
+        lately = now - float(reward.mean[max(len(reward) - 1 - 2 * reward.window, 0)])
+        learning = lately >= max(self.limits.progress * span, reward.margin)
+        return Progress(span, gain, "the reward is still rising" if learning else None)
