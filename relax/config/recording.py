@@ -31,7 +31,7 @@ class RecordingSettings(Section):
     use_mlflow: bool = False
     """Send metrics to MLflow."""
     mlflow_tracking_uri: str | None = None
-    """Default: $MLFLOW_TRACKING_URI."""
+    """Default: $MLFLOW_TRACKING_URI, else trackers/mlruns in the run directory."""
     use_comet: bool = False
     """Send metrics to Comet. The key comes from COMET_API_KEY or `comet login`."""
     use_clearml: bool = False

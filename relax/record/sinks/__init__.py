@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-from pathlib import Path
 
 from relax.config.recording import RecordingSettings
 from relax.config.section import flag
@@ -54,7 +53,7 @@ def sinks_for(settings: RecordingSettings) -> list[Sink]:
         sinks.append(StdoutSink())
     if settings.use_tensorboard:
         root = settings.tensorboard_dir or os.environ.get("TENSORBOARD_DIR")
-        sinks.append(TensorBoardSink(Path(root) if root else None))
+        sinks.append(TensorBoardSink(root))
     if settings.use_wandb:
         group, team, mode = settings.wandb_group, settings.wandb_team, settings.wandb_mode
         sinks.append(WandbSink(settings.wandb_project or project, name, group=group, team=team, mode=mode))

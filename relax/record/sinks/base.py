@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,16 @@ class RunInfo:
 class Sink:
     """Somewhere else that a run's metrics go. Its methods run in a thread of its own, and may block or raise."""
 
-    def open(self, run: RunInfo) -> None:
-        """Called once, before the rest."""
+    own_process: ClassVar[bool] = False
+    """Run in a child process instead. The sink must then be picklable, and its class importable."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.removesuffix("Sink") or "Sink"
+
+    def open(self, run: RunInfo) -> str | None:
+        """Called once, before the rest. It may return where the metrics can be seen, for the log."""
+        return None
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         """Called for each `log_step`, so possibly twice for a step. A list arrives as `name.0`, `name.1` and so on."""

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 from relax.record.layout import Row
 from relax.record.sinks.base import RunInfo, Sink
+from relax.record.sinks.child import ChildSink
+from relax.record.text import one_line
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +19,8 @@ CLOSE_TIMEOUT_S = 30.0
 
 class Feed:
     def __init__(self, sink: Sink, run: RunInfo, redact: Callable[[str], str]) -> None:
-        self._sink = sink
+        self._name = sink.name
+        self._sink = ChildSink(sink, redact) if sink.own_process else sink
         self._redact = redact
         self._queue: queue.SimpleQueue[tuple[Row, float] | str] = queue.SimpleQueue()
         self._warned: set[str] = set()
@@ -37,30 +40,36 @@ class Feed:
         self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
             self._warn("did not finish in time and may miss the last steps")
+        if isinstance(self._sink, ChildSink):
+            self._sink.kill()
 
     def _work(self, run: RunInfo) -> None:
-        if not self._attempt("could not start", self._sink.open, run):
+        try:
+            if place := self._sink.open(run):
+                logger.info("%s: %s", self._name, self._redact(place))
+        except BaseException as error:  # Even sys.exit.
+            self._warn("could not start", error)
+            if isinstance(self._sink, ChildSink):
+                self._sink.kill()
             return
         while not isinstance(item := self._queue.get(), str):
             row, now = item
-            self._attempt(
-                "failed and may miss steps", self._sink.write, row["step"], _scalars(row), row.get("timestamp", now)
-            )
-        self._attempt("could not finish", self._sink.close, item)
-
-    def _attempt(self, consequence: str, method: Callable[..., None], *arguments: object) -> bool:
+            try:
+                self._sink.write(row["step"], _scalars(row), row.get("timestamp", now))
+            except BaseException as error:
+                self._warn("failed and may miss steps", error)
         try:
-            method(*arguments)
-        except BaseException as error:  # Some clients call sys.exit.
-            self._warn(consequence, self._redact(" ".join(str(error).split())) or type(error).__name__)
-            return False
-        return True
+            self._sink.close(item)
+        except BaseException as error:
+            self._warn("could not finish", error)
 
-    def _warn(self, consequence: str, cause: str = "") -> None:
+    def _warn(self, consequence: str, error: BaseException | None = None) -> None:
         if consequence not in self._warned:
             self._warned.add(consequence)
-            name, because = type(self._sink).__name__, f" ({cause[:500]})" if cause else ""
-            logger.warning("%s %s%s. The run and its recording on disk are unaffected.", name, consequence, because)
+            cause = f" ({one_line(self._redact(str(error)) or type(error).__name__, 500)})" if error else ""
+            logger.warning(
+                "The %s sink %s%s. The run and its recording are unaffected.", self._name, consequence, cause
+            )
 
 
 def close_feeds(feeds: Sequence[Feed], status: str) -> None:

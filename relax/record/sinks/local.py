@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from relax.record.layout import strict
 from relax.record.sinks.base import RunInfo, Sink
@@ -21,17 +20,21 @@ class StdoutSink(Sink):
 class TensorBoardSink(Sink):
     """Writes event files in `folder`, by default tensorboard/ in the run directory."""
 
+    own_process = True  # It imports TensorFlow where that is installed.
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self._folder = folder
 
-    def open(self, run: RunInfo) -> None:
+    def open(self, run: RunInfo) -> str:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._writer = EventFileWriter(str(Path(self._folder or run.run_dir / "tensorboard")))
+        folder = str(self._folder or run.run_dir / "tensorboard")
+        self._writer = EventFileWriter(folder)
         # TensorBoard forgets the steps from this one on, as the recording does. It ignores the first such mark.
         first = run.resume_step + 1 if run.resume_step else 0
         self._writer.add_event(Event(step=first, session_log=SessionLog(status=SessionLog.START)))
+        return folder
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

@@ -1,6 +1,7 @@
 """Sinks for experiment trackers. Each finds its server and credentials in its client's usual variables and files.
 
-The clients' own capture of the command line, the environment and the console is off: those can hold secrets.
+The clients' own capture of code, environment and console is off: it would describe the child process that they run
+in, and could hold secrets.
 """
 
 import os
@@ -10,35 +11,49 @@ from collections.abc import Mapping
 from relax.record.sinks.base import RunInfo, Sink
 
 
-class WandbSink(Sink):
+class _Tracker(Sink):
+    own_process = True
+
+    def __init__(self, project: str | None = None, run_name: str | None = None) -> None:
+        self._project = project
+        self._run_name = run_name
+
+    def _names(self, run: RunInfo, project_variable: str = "", name_variable: str = "") -> tuple[str, str]:
+        """The project and the run's name: as given, else from the client's own variables, else ours."""
+        project = self._project or os.environ.get(project_variable) or "relax"
+        return project, self._run_name or os.environ.get(name_variable) or run.run_dir.name
+
+
+class WandbSink(_Tracker):
     def __init__(
         self,
         project: str | None = None,
-        name: str | None = None,
+        run_name: str | None = None,
         *,
         group: str | None = None,
         team: str | None = None,
         mode: str | None = None,
     ) -> None:
-        project = project or os.environ.get("WANDB_PROJECT") or "relax"
-        self._name = name or os.environ.get("WANDB_NAME")
-        self._options = {"project": project, "group": group, "entity": team, "mode": mode}
+        super().__init__(project, run_name)
+        self._options = {"group": group, "entity": team, "mode": mode}
 
-    def open(self, run: RunInfo) -> None:
+    def open(self, run: RunInfo) -> str | None:
         import wandb
 
+        project, name = self._names(run, "WANDB_PROJECT", "WANDB_NAME")
         self._run = wandb.init(
             id=run.id,
-            name=self._name or run.run_dir.name,
-            dir=os.environ.get("WANDB_DIR") or run.run_dir,
+            project=project,
+            name=name,
+            dir=os.environ.get("WANDB_DIR") or str(run.run_dir / "trackers"),
             config=dict(run.settings),
             resume="allow",
-            reinit="create_new",
-            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False, quiet=True),
+            settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True),
             **self._options,
         )
         # W&B drops a row whose own step goes back, as ours does after a resume, so ours is an axis beside it.
         self._run.define_metric("*", step_metric="step")
+        return None if self._run.disabled else self._run.settings.sync_dir if self._run.offline else self._run.url
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         self._run.log({"step": step, **metrics})
@@ -47,27 +62,31 @@ class WandbSink(Sink):
         self._run.finish(exit_code=0 if status == "finished" else 1)
 
 
-class MlflowSink(Sink):
-    def __init__(self, project: str | None = None, name: str | None = None, *, tracking_uri: str | None = None) -> None:
-        self._project = project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "relax"
-        self._name = name
+class MlflowSink(_Tracker):
+    def __init__(
+        self, project: str | None = None, run_name: str | None = None, *, tracking_uri: str | None = None
+    ) -> None:
+        super().__init__(project, run_name)
         self._tracking_uri = tracking_uri
 
-    def open(self, run: RunInfo) -> None:
+    def open(self, run: RunInfo) -> str:
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # The only local store that mlflow-skinny has.
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        client = self._client = MlflowClient(self._tracking_uri)
-        known = client.get_experiment_by_name(self._project)
-        experiment = known.experiment_id if known else client.create_experiment(self._project)
+        uri = self._tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or (run.run_dir / "trackers/mlruns").as_uri()
+        client = self._client = MlflowClient(uri)
+        project, name = self._names(run, "MLFLOW_EXPERIMENT_NAME")
+        known = client.get_experiment_by_name(project)
+        experiment = known.experiment_id if known else client.create_experiment(project)
         if earlier := client.search_runs([experiment], f"tags.relax_id = '{run.id}'", max_results=1):
             self._id = earlier[0].info.run_id
-            client.update_run(self._id, status="RUNNING")
-            return  # MLflow refuses to change a parameter.
-        name = self._name or run.run_dir.name
-        self._id = client.create_run(experiment, tags={"relax_id": run.id}, run_name=name).info.run_id
-        params = [Param(_mlflow_name(name), str(value)[:500]) for name, value in run.settings.items()]
-        client.log_batch(self._id, params=params)
+            client.update_run(self._id, status="RUNNING")  # Its parameters stay: MLflow refuses to change one.
+        else:
+            self._id = client.create_run(experiment, tags={"relax_id": run.id}, run_name=name).info.run_id
+            params = [Param(_mlflow_name(key), str(value)[:500]) for key, value in run.settings.items()]
+            client.log_batch(self._id, params=params)
+        return f"run {self._id} at {uri}"
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         from mlflow.entities import Metric
@@ -76,7 +95,8 @@ class MlflowSink(Sink):
         self._client.log_batch(self._id, metrics=batch)
 
     def close(self, status: str) -> None:
-        self._client.set_terminated(self._id, {"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
+        ending = {"finished": "FINISHED", "halted": "KILLED", "interrupted": "KILLED"}.get(status, "FAILED")
+        self._client.set_terminated(self._id, ending)
 
 
 def _mlflow_name(name: str) -> str:
@@ -84,29 +104,23 @@ def _mlflow_name(name: str) -> str:
     return re.sub(r"[^\w.\- ]", "_", name.replace("@", "_at_"))[:250]
 
 
-class CometSink(Sink):
-    def __init__(self, project: str | None = None, name: str | None = None) -> None:
-        self._project = project or os.environ.get("COMET_PROJECT_NAME") or "relax"
-        self._name = name
-
-    def open(self, run: RunInfo) -> None:
+class CometSink(_Tracker):
+    def open(self, run: RunInfo) -> str | None:
         import comet_ml
 
+        project, name = self._names(run, "COMET_PROJECT_NAME")
         config = comet_ml.ExperimentConfig(
-            name=self._name or run.run_dir.name,
+            name=name,
             auto_output_logging=False,
-            auto_metric_logging=False,
-            auto_param_logging=False,
             parse_args=False,
             log_code=False,
-            log_graph=False,
             log_env_details=False,
             log_git_metadata=False,
             log_git_patch=False,
-            display_summary_level=0,
         )
-        self._experiment = comet_ml.start(project_name=self._project, experiment_key=run.id, experiment_config=config)
+        self._experiment = comet_ml.start(project_name=project, experiment_key=run.id, experiment_config=config)
         self._experiment.log_parameters(dict(run.settings))
+        return getattr(self._experiment, "url", None) or getattr(self._experiment, "offline_directory", None)
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         self._experiment.log_metrics(dict(metrics), step=step)
@@ -116,24 +130,26 @@ class CometSink(Sink):
         self._experiment.end()
 
 
-class ClearmlSink(Sink):
-    def __init__(self, project: str | None = None, name: str | None = None) -> None:
-        self._project = project or "relax"
-        self._name = name
-
-    def open(self, run: RunInfo) -> None:
+class ClearmlSink(_Tracker):
+    def open(self, run: RunInfo) -> str:
         from clearml import Task
 
+        project, name = self._names(run)
+        note = run.run_dir / "trackers" / f"clearml-{run.id}"  # ClearML chooses a task's id itself.
+        earlier = note.read_text() if note.is_file() and not Task.is_offline() else False
         self._task = Task.init(
-            project_name=self._project,
-            task_name=self._name or run.run_dir.name,
-            reuse_last_task_id=False,
+            project_name=project,
+            task_name=name,
+            reuse_last_task_id=earlier,
+            continue_last_task=0 if earlier else False,  # 0 continues without adding an offset to our steps.
             auto_connect_arg_parser=False,
             auto_connect_frameworks={"detect_repository": False},
             auto_connect_streams=False,
             auto_resource_monitoring=False,
         )
+        note.write_text(self._task.id)
         self._task.set_parameters_as_dict({"settings": dict(run.settings)})
+        return str(self._task.get_offline_mode_folder() or self._task.get_output_log_web_page())
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         for name, value in metrics.items():
@@ -142,3 +158,5 @@ class ClearmlSink(Sink):
 
     def close(self, status: str) -> None:
         self._task.close()
+        if status != "finished" and not self._task.is_offline():
+            self._task.mark_failed(status_reason=status, force=True)
