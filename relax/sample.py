@@ -7,7 +7,7 @@ The algorithm turns the samples into a `Batch` of `Trajectory`s, which is all th
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -40,7 +40,11 @@ class SampleStatus(enum.Enum):
 
 @dataclass
 class Sample:
-    """One response to one prompt. Users' reward functions receive this."""
+    """One response to one prompt.
+
+    Inside a run the per-token fields are arrays, since a step can hold tens of millions of tokens.
+    Users' functions receive `with_lists()`.
+    """
 
     Status: ClassVar[type[SampleStatus]] = SampleStatus
 
@@ -49,23 +53,34 @@ class Sample:
     prompt: str | Messages = ""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int] | Ints = field(default_factory=list)
     """Prompt and response, as the engine saw and sampled them."""
     response: str = ""
     response_length: int = 0
     reward: float | None = None
     """None until scored, and after a grader's fault."""
     reward_components: dict[str, float] = field(default_factory=dict)
-    loss_mask: list[int] | None = None
+    loss_mask: list[int] | Ints | None = None
     """One entry a response token; None trains on all of them."""
-    rollout_log_probs: list[float] = field(default_factory=list)
-    weight_versions: list[int] = field(default_factory=list)
+    rollout_log_probs: list[float] | Floats = field(default_factory=list)
+    weight_versions: list[int] | Ints = field(default_factory=list)
     """For each response token, the version of the weights that sampled it."""
     routed_experts: Ints | None = None
     """The engine's choice of experts, [len(tokens) - 1, layers, top k], under routing replay."""
     remove_sample: bool = False
     """Leaves the sample out of training."""
     status: SampleStatus = SampleStatus.PENDING
+
+    def with_lists(self) -> Sample:
+        """A copy whose per-token fields are plain lists."""
+        mask = [1] * self.response_length if self.loss_mask is None else self.loss_mask
+        return replace(
+            self,
+            tokens=np.asarray(self.tokens).tolist(),
+            loss_mask=np.asarray(mask).tolist(),
+            rollout_log_probs=np.asarray(self.rollout_log_probs).tolist(),
+            weight_versions=np.asarray(self.weight_versions).tolist(),
+        )
 
 
 Group: TypeAlias = list[Sample]
@@ -82,6 +97,10 @@ class Trajectory:
     fields: dict[str, Floats] = field(default_factory=dict)
     """What the loss reads, such as `advantages`: one value a target."""
     routed_experts: Ints | None = None
+    reward: float = 0.0
+    group: int = 0
+    on_policy_from: int = 0
+    """How many of the targets, at the start, were sampled from older weights than the trainer's."""
 
 
 Batch: TypeAlias = list[Trajectory]

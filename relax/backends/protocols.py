@@ -99,13 +99,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    tokens: list[int]
+    tokens: Ints
     """The response alone, with its stop token."""
-    log_probs: list[float]
+    log_probs: Floats
     """After temperature (1 when greedy), and not renormalised for top-p or top-k."""
     weight_version: int
     finish: Literal["stop", "length", "abort"]
     routed_experts: Ints | None = None
+    text: str = ""
+    """Decoded by the engine's actor, which spreads that work over the cluster. An engine leaves it empty."""
 
 
 class Engine(Protocol):
@@ -127,7 +129,7 @@ class Engine(Protocol):
         ...
 
     async def begin_update(self) -> None:
-        """Lets running requests finish, and holds new ones until `finish_update`."""
+        """Lets running requests finish, and holds new ones until `finish_update`. May be called twice."""
         ...
 
     async def load_weights(self, parcel: Parcel) -> None: ...

@@ -128,10 +128,26 @@ class AlgorithmSettings(Section):
     """Weight of the KL loss, under --use-kl-loss."""
     kl_loss_type: Literal["k1", "k2", "k3", "abs", "low_var_kl"] = "k2"
     """Estimator of the KL, in the loss and in the metrics."""
+    kl_target: PositiveFloat | None = None
+    """Adapt the KL coefficients to keep `kl_mean` near this."""
+    kl_horizon: PositiveInt = 10_000
+    """Samples over which an adaptive KL coefficient can change by a fifth."""
+    use_tis: bool = False
+    """Weigh each token by the trainer's probability over the engine's (importance sampling)."""
+    tis_mode: Literal["truncate", "mask"] = "truncate"
+    """Whether a weight out of bounds is cut to the bound, or its token is left out."""
+    tis_clip: PositiveFloat = 2.0
+    """Upper bound of an importance weight."""
+    tis_clip_low: NonNegativeFloat = 0.0
+    """Lower bound of an importance weight."""
     entropy_coef: float = 0.0
     """Weight of the entropy bonus."""
     use_rollout_routing_replay: bool = False
     """For mixture-of-experts models: train with the experts that the engine chose."""
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        return 1 - self.eps_clip, 1 + (self.eps_clip_high or self.eps_clip)
 
     @property
     def needs_reference(self) -> bool:
@@ -210,6 +226,6 @@ class CheckpointSettings(Section):
     save_interval: NonNegativeInt | None = None
     """Also save every this many steps, besides after the last. 0 turns periodic saving off."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the latest checkpoints to keep."""
+    """How many of the latest checkpoints to keep, besides the one with the best held-out reward."""
     save_hf: str | None = None
     """Export the final weights to this folder, which may contain {rollout_id}."""

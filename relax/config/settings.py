@@ -1,5 +1,6 @@
 """All settings of a run, as one flat, frozen object."""
 
+from relax.config.asynchrony import AsyncSettings, FaultSettings
 from relax.config.core import (
     AlgorithmSettings,
     CheckpointSettings,
@@ -29,6 +30,8 @@ class Settings(
     EvaluationSettings,
     CheckpointSettings,
     PlacementSettings,
+    AsyncSettings,
+    FaultSettings,
     RecordingSettings,
     DoctorSettings,
     MegatronSettings,

@@ -1,0 +1,20 @@
+"""Values that change over a run."""
+
+import math
+
+from relax.config.core import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, update: int, total: int) -> float:
+    """For an update numbered from 0. The first already moves the weights, and so does the last."""
+    warmup = settings.lr_warmup_iters
+    if update < warmup:
+        return settings.lr * (update + 1) / warmup
+    progress = (update - warmup) / max(1, total - warmup)
+    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.min_lr + (settings.lr - settings.min_lr) * remaining[settings.lr_decay_style]
+
+
+def kl_adjustment(kl: float, target: float, samples: int, horizon: int) -> float:
+    """The factor by which an adaptive KL coefficient changes after a step."""
+    return 1 + min(max(kl / target - 1, -0.2), 0.2) * samples / horizon if math.isfinite(kl) else 1.0

@@ -1,0 +1,106 @@
+"""Finds a Hugging Face model, and reads what describes it."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from relax.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
+DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+
+
+def has_weights(folder: Path) -> bool:
+    for index in folder.glob("*.index.json"):
+        if all((folder / shard).exists() for shard in set(json.loads(index.read_text())["weight_map"].values())):
+            return True
+    return (folder / "model.safetensors").exists() or (folder / "pytorch_model.bin").exists()
+
+
+def model_folder(name: str, *, weights: bool = True) -> Path:
+    """The local folder of a model, downloaded if need be. A cached model needs no network."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").exists():
+            raise UsageError(f"the model folder {name} holds no config.json.")
+        if weights and not has_weights(path):
+            raise UsageError(f"the model folder {name} lacks its weights: model.safetensors, or a shard of them.")
+        return path
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UsageError(f"the model folder {name} does not exist.")
+    return _from_hub(name, weights)
+
+
+def _from_hub(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json")
+    if isinstance(cached, str):
+        folder = Path(cached).parent
+        if (folder / "tokenizer_config.json").exists() and (not weights or has_weights(folder)):
+            return folder
+    try:
+        # Exports for other runtimes lie in subfolders, and can be many times the size of the model.
+        for extra in (["*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
+            folder = Path(snapshot_download(name, allow_patterns=DESCRIPTION_FILES + extra, ignore_patterns=["*/*"]))
+            if has_weights(folder):
+                break
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(f"the model {name} is not a folder, and could not be downloaded: {reason}") from None
+    return model_folder(str(folder), weights=weights)
+
+
+def quiet_transformers() -> None:
+    """Keeps progress bars and advice out of job logs, unless the user asked for them."""
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        from transformers.utils import logging
+
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+
+
+def _load(loader: Any, what: str, path: Path, trust_remote_code: bool) -> Any:
+    quiet_transformers()
+    try:
+        return loader.from_pretrained(path, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        hint = " Pass --trust-remote-code to allow it." if "trust_remote_code" in str(error) else ""
+        raise UsageError(f"cannot read the {what} in {path}: {str(error).strip().splitlines()[0]}{hint}") from None
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
+    """`name` may also be a config.json file."""
+    from transformers import AutoConfig
+
+    path = Path(name) if Path(name).is_file() else model_folder(name, weights=False)
+    return _load(AutoConfig, "model config", path, trust_remote_code)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    folder = model_folder(name, weights=False)
+    tokenizer = _load(AutoTokenizer, "tokenizer", folder, trust_remote_code)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise UsageError(f"the model folder {folder} holds no tokenizer.")
+    return tokenizer
+
+
+def context_length(config: PretrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def stop_token_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Every end token that the model declares. Chat models often name the end of a turn in only one of three places."""
+    found = [tokenizer.eos_token_id]
+    folder = model_folder(name, weights=False)
+    for file in (folder / "config.json", folder / "generation_config.json"):
+        declared = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
+        found += declared if isinstance(declared, list) else [declared]
+    return {token for token in found if token is not None}

@@ -1,0 +1,76 @@
+"""Lays sequences end to end without padding, holding each shared prefix once.
+
+A group's prompt, a system prompt common to many groups, and the equal openings of responses are all just shared
+prefixes. In sorted order a sequence shares the most with the one before it, so each adds only its own tail.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from relax.sample import Batch, Ints
+
+# A shared token is computed once, but attention holds its key and value for every sequence that reads it.
+# Those are about this share of a token's activations.
+SHARED_TOKEN_COST = 1 / 16
+
+
+@dataclass(frozen=True)
+class Pack:
+    tokens: Ints
+    positions: Ints
+    paths: list[Ints]
+    """For each sequence, in the order given: where its tokens lie in the pack."""
+    tails: list[tuple[int, int]]
+    """In the pack's order: a sequence, and how many tokens at the end of its path it added. None has 0."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[Ints]) -> "Pack":
+        paths = [np.empty(0, np.int64)] * len(sequences)
+        tails, size, previous = [], 0, 0
+        for index, shared in _in_prefix_order(sequences):
+            added = len(sequences[index]) - shared
+            paths[index] = np.concatenate([paths[previous][:shared], np.arange(size, size + added)])
+            if added:
+                tails.append((index, added))
+            size, previous = size + added, index
+        tokens = np.concatenate([sequences[index][-added:] for index, added in tails]).astype(np.int64)
+        positions = np.concatenate([np.arange(len(paths[index]) - added, len(paths[index])) for index, added in tails])
+        return cls(tokens, positions, paths, tails)
+
+    def gather(self, per_token: Sequence[Ints]) -> Ints:
+        """Lays out other per-token data of the sequences like the tokens."""
+        return np.concatenate([per_token[i][len(self.paths[i]) - n : len(self.paths[i])] for i, n in self.tails])
+
+
+def _in_prefix_order(sequences: Sequence[Ints]) -> list[tuple[int, int]]:
+    """Each sequence's index, and the length of the prefix that it shares with the one before it."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(np.int32).tobytes())
+    result, previous = [], np.empty(0, np.int64)
+    for index in order:
+        current = sequences[index]
+        length = min(len(previous), len(current))
+        differing = np.flatnonzero(previous[:length] != current[:length])
+        result.append((index, int(differing[0]) if len(differing) else length))
+        previous = current
+    return result
+
+
+def model_inputs(batch: Batch) -> list[Ints]:
+    """What the model must read of each trajectory: all that comes before its last target."""
+    return [trajectory.tokens[: trajectory.targets[-1]] for trajectory in batch]
+
+
+def split(sequences: Sequence[Ints], max_tokens: int, max_sequences: int | None = None) -> list[list[int]]:
+    """Indices of the sequences in each pack. One that is over the budget by itself gets a pack of its own."""
+    packs: list[list[int]] = []
+    used = 0.0
+    for index, shared in _in_prefix_order(sequences):
+        length = len(sequences[index])
+        used += length - shared + shared * SHARED_TOKEN_COST
+        if not packs or used > max_tokens or len(packs[-1]) == max_sequences:
+            packs.append([])
+            used = length
+        packs[-1].append(index)
+    return packs

@@ -1,0 +1,139 @@
+"""A transformers model, run with our attention in place of its own wherever that gives the same logits."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from relax.backends.attention import PackAttention
+from relax.backends.models import model_folder, quiet_transformers
+from relax.backends.packing import Pack
+from relax.config.settings import Settings
+from relax.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+"""Attention of one layer: (layer, query, key, value, scale), all as [tokens, heads, head size]."""
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    relax_attend: Attend,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if attention_mask is not None or options.get("softcap") or options.get("s_aux") is not None:
+        raise NotImplementedError("its attention has a bias, a cap or sinks")
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    return relax_attend(module.layer_idx, query, key, value, scaling)[None], None
+
+
+AttentionInterface.register("relax", _attention)
+
+
+def load_model(name: str, settings: Settings, dtype: torch.dtype) -> Any:
+    quiet_transformers()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        model_folder(name), dtype=dtype, trust_remote_code=settings.trust_remote_code, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"the model {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    # Dropout stays off in training too: the trainer must score tokens as the engine sampled them.
+    return model.eval()
+
+
+class Network:
+    """`fast` says whether `hidden` and `head` may be used. Otherwise only the model's own forward is correct."""
+
+    def __init__(self, model: Any, settings: Settings, role: str) -> None:
+        self.model = model
+        self.head: torch.nn.Module = model.get_output_embeddings()
+        self.cache_shapes: list[tuple[torch.Size, torch.Size]] = []
+        """For each layer, the shapes of one token's key and value."""
+        obstacle = self._declared_obstacle(settings) or self._try_fast_path()
+        self.fast = not obstacle
+        if obstacle:
+            name = type(model).__name__
+            logger.warning("The %s runs %s on the plain path, which is correct but slower: %s.", role, name, obstacle)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        return torch.tensor(np.asarray(values), dtype=torch.int64, device=self.device)
+
+    def hidden(self, tokens: Any, positions: Any, attend: Attend) -> torch.Tensor:
+        """The last hidden state of each token."""
+        inputs = {"input_ids": self.tensor(tokens)[None], "position_ids": self.tensor(positions)[None]}
+        return self.model.base_model(**inputs, use_cache=False, relax_attend=attend).last_hidden_state[0]
+
+    def hidden_of_pack(
+        self, pack: Pack, on_keys: Callable[[int, torch.Tensor, torch.Tensor], None] | None = None
+    ) -> torch.Tensor:
+        """`on_keys` is shown each layer's keys and values."""
+        attention = PackAttention(pack, self.device, self.dtype)
+
+        def attend(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
+            if on_keys:
+                on_keys(layer, k, v)
+            return attention(q, k, v, scale)
+
+        return self.hidden(pack.tokens, pack.positions, attend)
+
+    def _declared_obstacle(self, settings: Settings) -> str | None:
+        """What a short trial could not reveal, because it only shows in long sequences or large logits."""
+        config = self.model.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if other := kinds - {"full_attention", "sliding_attention"}:
+            return f"it has {min(other)} layers"
+        window = getattr(config, "sliding_window", None)
+        if window and kinds != {"full_attention"}:
+            response = max(settings.rollout_max_response_len, settings.eval_max_response_len or 0)
+            if not settings.rollout_max_prompt_len or settings.rollout_max_prompt_len + response > window:
+                return f"its window of {window} tokens may be less than --rollout-max-prompt-len plus a response"
+        if getattr(config, "final_logit_softcapping", None):
+            return "it caps its logits"
+        if getattr(config, "rope_parameters", None) and config.rope_parameters.get("rope_type") == "longrope":
+            return "its position encoding changes with the length of a sequence"
+        return None
+
+    @torch.no_grad()
+    def _try_fast_path(self) -> str | None:
+        """Switches to our attention, and keeps it only if a branching pack gives the model's own logits."""
+        config = self.model.config
+        sequences = [np.array([3, 1, 4, 1, 5]), np.array([3, 1, 4, 9, 2])]
+        expected = self.model(input_ids=self.tensor(sequences), use_cache=False).logits.float()
+        own, pack, layers = config._attn_implementation, Pack.of(sequences), []
+
+        def note(layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+            layers.append(layer)
+            self.cache_shapes.append((key.shape[1:], value.shape[1:]))
+
+        obstacle = "it does not let its attention be replaced"
+        try:
+            self.model.set_attn_implementation("relax")
+            logits = self.head(self.hidden_of_pack(pack, note))[self.tensor(pack.paths)].float()
+        except Exception as error:
+            obstacle = str(error) if isinstance(error, NotImplementedError) else obstacle
+        else:
+            if layers == list(range(config.get_text_config().num_hidden_layers)):
+                tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+                if (logits - expected).norm() <= tolerance * expected.norm():
+                    return None
+                obstacle = "packing changes its logits"
+        self.model.set_attn_implementation(own)
+        return obstacle

@@ -1,0 +1,100 @@
+"""Reads a YAML settings file, keeping the line of each key for messages."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from relax.config.section import MaybePath
+from relax.config.settings import Settings
+from relax.errors import UsageError
+
+MAX_BYTES = 1 << 20
+MAX_NODES = 100_000
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the settings file {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"{path} is over 1 MB, too large for a settings file. Data goes to --prompt-data.")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _check_nodes(root: yaml.Node, path: Path) -> None:
+    """Refuses a repeated key, which YAML would drop silently, and aliases that expand without end."""
+    pending = [root]
+    for _ in range(MAX_NODES):
+        if not pending:
+            return
+        node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            lines: dict[str, int] = {}
+            for key, value in node.value:
+                name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
+                if name in lines:
+                    raise UsageError(f"{path}, line {line}: {key.value} was already given on line {lines[name]}.")
+                lines[name] = line
+                pending.append(value)
+    raise UsageError(f"{path} holds more than {MAX_NODES:,} values once its aliases are expanded.")
+
+
+def _beside(value: Any, folder: Path) -> Any:
+    """Points a path at the settings file's folder if it exists there and not in the working directory."""
+    if isinstance(value, dict):
+        return {key: _beside(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_beside(item, folder) for item in value]
+    if not isinstance(value, str) or not value:
+        return value
+    file = value.rpartition(":")[0] if ".py:" in value else value
+    if file.startswith("~/"):
+        return str(Path(value).expanduser())
+    try:
+        return str(folder / value) if (folder / file).exists() and not Path(file).exists() else value
+    except OSError:
+        return value
+
+
+def read_settings_file(path: Path) -> dict[str, tuple[Any, str]]:
+    """Each key, with dashes as underscores, with its value and the place where it stands."""
+    text = _text(path)
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        if root is None:
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise UsageError(f"{path} is not a settings file: it should hold lines such as `lr: 1e-6`.")
+        _check_nodes(root, path)
+        values = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+    lines = {str(key.value): key.start_mark.line + 1 for key, _ in root.value}
+    entries = {}
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        field = Settings.model_fields.get(name)
+        if field and MaybePath in field.metadata + _optional_metadata(field.annotation):
+            value = _beside(value, path.parent)
+        entries[name] = (value, f"{path}, line {lines.get(str(key), 1)}")
+    return entries
+
+
+def _optional_metadata(annotation: Any) -> list[Any]:
+    """The marks inside `Annotated[...] | None`, which pydantic does not lift to the field."""
+    return [mark for member in getattr(annotation, "__args__", ()) for mark in getattr(member, "__metadata__", ())]

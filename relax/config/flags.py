@@ -1,0 +1,206 @@
+"""Settings from a command line and the YAML file that it names."""
+
+import argparse
+import json
+import textwrap
+import types
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from relax.config.files import read_settings_file
+from relax.config.rewards import REWARD_CHOICE
+from relax.config.section import Section, Words, flag
+from relax.config.settings import Settings
+from relax.errors import UsageError, suggestion
+
+S = TypeVar("S", bound=Section)
+
+ALIASES = {"advantage_estimator": "algorithm"}
+
+# Flags that steer other systems' internals. They cannot change a result, so old run scripts may keep them.
+NOT_NEEDED = (
+    "use_health_check",
+    "use_fault_tolerance",
+    "use_metrics_service",
+    "num_data_storage_units",
+    "num_iters_per_train_update",
+    "megatron_to_hf_mode",
+    "warm_hf_checkpoint_page_cache",
+    "balance_data",
+)
+
+# Flags that other systems have, that would change the result, and that Relax lacks.
+UNSUPPORTED = (
+    "tool_key",
+    "multimodal_keys",
+    "custom_generate_function_path",
+    "genrm_model_path",
+    "genrm_num_gpus_per_engine",
+    "genrm_engine_config",
+    "genrm_sampling_config",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports bad usage as one message, and keeps the example's line breaks."""
+
+    def __init__(self, prog: str, description: str, example: str, usage: str | None = None) -> None:
+        super().__init__(
+            prog=prog,
+            usage=usage,
+            description=textwrap.fill(description, 100),
+            epilog="example:\n" + textwrap.indent(example, "  "),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def sections(model: type[Section]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    """The title of each section of `model`, with the settings that it declares."""
+    for section in model.__mro__:
+        names = [name for name in vars(section).get("__annotations__", {}) if name in model.model_fields]
+        if names and issubclass(section, Section) and section is not Section:
+            yield (section.__doc__ or "").splitlines()[0], {name: model.model_fields[name] for name in names}
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    """The outermost types that an annotation admits."""
+    origin = typing.get_origin(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return {kind for member in typing.get_args(annotation) for kind in _kinds(member)}
+    if origin is typing.Annotated:
+        return _kinds(typing.get_args(annotation)[0])
+    return {origin or annotation}
+
+
+def choices(field: FieldInfo) -> list[str]:
+    members = [field.annotation, *typing.get_args(field.annotation)]
+    return [str(value) for m in members if typing.get_origin(m) is typing.Literal for value in typing.get_args(m)]
+
+
+def _json_reader(name: str, text_allowed: bool) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            return text if text_allowed and not text.lstrip().startswith(("{", "[")) else json.loads(text)
+        except ValueError as error:
+            raise UsageError(f"{flag(name)} takes JSON, but {text!r} is not JSON: {error}.") from None
+
+    return read
+
+
+def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
+    names = [flag(name), *(flag(alias) for alias, target in ALIASES.items() if target == name)]
+    default = f" (default: {field.default})" if field.default and not field.is_required() else ""
+    options: dict[str, Any] = {"help": f"{field.description or ''}{default}".replace("%", "%%")}
+    kinds = _kinds(field.annotation)
+    if kinds <= {bool, type(None)}:
+        options["action"] = argparse.BooleanOptionalAction if not name.startswith("no_") else "store_true"
+    elif Words in field.metadata:
+        options |= {"nargs": "+", "metavar": "WORD"}
+    elif kinds & {dict, list, tuple}:
+        options |= {"type": _json_reader(name, str in kinds), "metavar": "JSON"}
+    else:
+        options["metavar"] = "|".join(choices(field)) or ("N" if kinds & {int, float} else "TEXT")
+    group.add_argument(*names, dest=name, default=argparse.SUPPRESS, **options)
+
+
+def _split_server_flags(words: Sequence[str], model: type[Section]) -> tuple[list[str], dict[str, list[str]]]:
+    """Takes out each --sglang-X that is not a setting of ours, with its values."""
+    ours: list[str] = []
+    server: dict[str, list[str]] = {}
+    target = ours
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            target = ours
+            if name.startswith("sglang-") and name.replace("-", "_") not in model.model_fields:
+                target = server[name.removeprefix("sglang-")] = [value] if equals else []
+                continue
+        target.append(word)
+    return ours, server
+
+
+def _refuse(name: str, spell: Callable[[str], str], place: str, model: type[Section]) -> NoReturn:
+    if name in UNSUPPORTED:
+        raise UsageError(f"{place}{spell(name)} is not supported, and ignoring it would change the result.")
+    known = map(spell, [*model.model_fields, *ALIASES])
+    raise UsageError(f"{place}there is no setting {spell(name)}.{suggestion(spell(name), known)}")
+
+
+def _explain(error: ValidationError, places: dict[str, str]) -> str:
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return message
+    name = str(first["loc"][0])
+    place = places.get(name, flag(name))
+    if first["type"] == "value_error":
+        return message if place == flag(name) and place in message else f"{place}: {message}"
+    return f"{place}: {message[0].lower()}{message[1:]}, but got {first['input']!r}."
+
+
+def _has_gpus(resource: Any) -> bool:
+    roles = resource.values() if isinstance(resource, dict) else ()
+    return any(isinstance(role, list) and len(role) == 2 and role[1] for role in roles)
+
+
+def parse_settings(
+    argv: Sequence[str], parser: Parser, model: type[S], *, base: dict[str, Any] | None = None
+) -> tuple[S, argparse.Namespace]:
+    """Adds the flags of `model` to `parser`, and returns the settings and the parser's own arguments.
+
+    If the parser has an argument named `config`, it is a YAML file. Flags override that file, which overrides
+    `base`. The namespace's `not_needed` lists the flags that were accepted and have no effect.
+    """
+    for title, fields in sections(model):
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            _add_flag(group, name, field)
+    for name in NOT_NEEDED:
+        parser.add_argument(flag(name), nargs="?", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    words, server = _split_server_flags(argv, model) if "sglang_args" in model.model_fields else (list(argv), {})
+    arguments, extra = parser.parse_known_args(words)
+    for word in extra:
+        if word.startswith("--"):
+            name = word[2:].partition("=")[0]
+            if "_" in name and name in model.model_fields:
+                raise UsageError(f"there is no flag --{name}. Did you mean {flag(name)}?")
+            _refuse(name.replace("-", "_"), flag, "", model)
+    if extra:
+        parser.error(f"unexpected argument {extra[0]!r}")
+
+    values, places = dict(base or {}), {}
+    arguments.not_needed = [flag(name) for name in NOT_NEEDED if name in arguments]
+    config = getattr(arguments, "config", None)
+    for key, (value, place) in (read_settings_file(Path(config)) if config else {}).items():
+        name = ALIASES.get(key, key)
+        if name in model.model_fields:
+            values[name], places[name] = value, f"{place}: {key}"
+        elif name in NOT_NEEDED:
+            arguments.not_needed.append(flag(name))
+        elif name.startswith("sglang_") and name not in Settings.model_fields:
+            given = [] if value is True else [str(item) for item in (value if isinstance(value, list) else [value])]
+            server = ({} if value is False else {name.removeprefix("sglang_").replace("_", "-"): given}) | server
+        elif name not in Settings.model_fields:
+            _refuse(name, str, f"{place}: ", Settings)
+
+    flags = {name: value for name, value in vars(arguments).items() if name in model.model_fields}
+    if flags.keys() & {"rm_type", "custom_rm_path"}:
+        values = {name: value for name, value in values.items() if name not in REWARD_CHOICE}
+    if not config and not base and _has_gpus(flags.get("resource")):
+        values |= {"train_backend": "megatron", "rollout_backend": "sglang"}
+    values |= flags
+    if server and "sglang_args" in model.model_fields:
+        values["sglang_args"] = values.get("sglang_args", {}) | server
+    try:
+        return model(**values), arguments
+    except ValidationError as error:
+        raise UsageError(_explain(error, {name: places[name] for name in places.keys() - flags.keys()})) from None
