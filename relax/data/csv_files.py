@@ -1,0 +1,89 @@
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from relax.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Records, fold
+from relax.data.text import lines
+
+DELIMITERS = ",\t;|"
+HEADER_WITHIN = 50
+
+
+def read_csv(text: TextIO, input_key: str) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    above, delimiter, header_line = _find_header(text, input_key)
+    # Spaces around the header's names show that the columns were padded. Otherwise a space belongs to its cell.
+    padded = delimiter + " " in header_line or " " + delimiter in header_line
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
+    if delimiter == "\t" and '"' not in header_line and not _parses(text, above, dialect):
+        dialect["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting, so a quote is just a character.
+
+    rows = _rows(text, above, dialect)
+    number, header = next(rows, (0, []))
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    for number, cells in rows:
+        if cells == header or not any(map(str.strip, cells)):
+            continue
+        if any(map(str.strip, cells[len(names) :])):
+            raise BadRow(
+                f"the row has {len(cells)} cells, but the header has {len(names)}. "
+                f"A cell that holds {delimiter!r} needs double quotes around it",
+                number,
+            )
+        record: dict[str, str] = {}
+        for name, cell in zip(names, map(str.strip, cells) if padded else cells, strict=False):
+            if name and record.setdefault(name, cell) != cell:
+                raise BadRow(f"two columns are named {name!r}, and they differ", number)
+        yield number, record
+
+
+def _find_header(text: TextIO, input_key: str) -> tuple[int, str, str]:
+    """The number of lines above the header, its delimiter, and the header itself."""
+    wanted = {fold(input_key), fold(input_key.partition(".")[0])}
+    best, found = (False, 0), (0, ",", "")
+    for above, line in enumerate(itertools.islice(lines(text), HEADER_WITHIN)):
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line[:65_536]], delimiter=delimiter, skipinitialspace=True), [])
+            names = [fold(cell) for cell in cells if cell.strip()]
+            # A title is narrower than the header. Without the prompt's column, the first row that has
+            # columns is the best guess, and serves to list them in the message.
+            rank = (True, min(len(names), 2)) if wanted.intersection(names) else (False, min(len(names), 2))
+            if rank > best:
+                best, found = rank, (above, delimiter, line)
+        if best == (True, 2):
+            break
+    return found
+
+
+def _rows(text: TextIO, above: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
+    number, size = above + 1, 0
+
+    def bounded_lines() -> Iterator[str]:
+        nonlocal size
+        for line in itertools.islice(lines(text), above, None):
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise BadRow(f"{TOO_LARGE}. Is a quote left open?", number)
+            yield line.removesuffix("\x1a")
+
+    reader = csv.reader(bounded_lines(), **dialect)
+    try:
+        for cells in reader:
+            yield number, cells
+            number, size = above + reader.line_num + 1, 0
+    except csv.Error:
+        raise BadRow('a quoted cell is not closed properly. Inside one, write a quote as ""', number) from None
+
+
+def _parses(text: TextIO, above: int, dialect: dict[str, Any]) -> bool:
+    try:
+        for _ in _rows(text, above, dialect):
+            pass
+    except BadRow:
+        return False
+    return True

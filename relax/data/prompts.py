@@ -1,0 +1,114 @@
+"""The prompts of a data source, tokenized when they are needed."""
+
+import logging
+import random
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from relax.config.data import DataSettings
+from relax.data.encoding import PromptEncoder
+from relax.data.records import BadRow
+from relax.data.rows import Rows
+from relax.errors import UsageError
+from relax.sample import Prompt
+
+logger = logging.getLogger(__name__)
+
+# Opening measures prompts, in a fixed random order, until either budget is spent: a second or two.
+MEASURED_ROWS = 10_000
+MEASURED_TOKENS = 1_000_000
+
+
+class PromptSet:
+    """Opening checks every row, and raises UsageError for a broken one or if no prompt fits in `max_tokens`."""
+
+    def __init__(self, source: str, settings: DataSettings, tokenizer: Any, max_tokens: int) -> None:
+        self.source = source
+        self.max_tokens = max_tokens
+        self._rows = Rows(source, settings)
+        self._encoder = PromptEncoder(tokenizer, settings)
+        self._lengths: dict[int, int] = {}
+        self._plain = self._begun = 0
+        self._reported = False
+        self._measure()
+        self.fingerprint = self._rows.fingerprint
+        self.longest = max(length for length in self._lengths.values() if length <= max_tokens)
+        """The most tokens in a usable prompt, among those measured."""
+
+    def __len__(self) -> int:
+        """The number of rows, usable or not."""
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Prompt]:
+        """Every usable prompt, in the file's order."""
+        usable = 0
+        for prompt in filter(None, map(self.get, range(len(self)))):
+            usable += 1
+            yield prompt
+        if usable < len(self) and not self._reported:
+            self._reported = True
+            self.report_skipped(len(self) - usable)
+
+    def get(self, row: int) -> Prompt | None:
+        """None if the prompt is over-long."""
+        prompt = self._prompt(row)
+        return prompt if len(prompt.tokens) <= self.max_tokens else None
+
+    def first(self) -> Prompt:
+        return next(iter(self))
+
+    def place(self, row: int) -> str:
+        return self._rows.place(row)
+
+    def report_skipped(self, count: int) -> None:
+        message = "%s: skipped %d of %d prompts for being over %d tokens (--rollout-max-prompt-len)."
+        logger.warning(message, self.source, count, len(self), self.max_tokens)
+
+    def summary(self) -> str:
+        lengths, sampled = self._lengths.values(), len(self._lengths) < len(self)
+        text = f"{len(self):,} row{'s' * (len(self) != 1)}; "
+        if sampled:
+            text += f"in a random sample of {len(lengths):,}, "
+        text += f"prompts have {min(lengths):,} to {max(lengths):,} tokens (median {statistics.median_low(lengths):,})."
+        if over := [row for row, length in self._lengths.items() if length > self.max_tokens]:
+            count = f"About {round(len(over) * len(self) / len(lengths)):,}" if sampled else f"{len(over):,}"
+            text += (
+                f" {count} over-long (more than {self.max_tokens:,} tokens, --rollout-max-prompt-len) "
+                f"will be skipped, such as {self.place(min(over))}."
+            )
+        if self._plain and self._encoder.has_template:
+            text += " Text prompts are sent as they are; an instruct model expects --apply-chat-template."
+        if self._begun:
+            text += f" {self._begun:,} end with an assistant's message, which the model will continue."
+        return text
+
+    def _prompt(self, index: int) -> Prompt:
+        row = self._rows[index]
+        try:
+            return Prompt(index, row.prompt, row.label, self._encoder.encode(row.prompt), row.metadata)
+        except BadRow as problem:
+            raise self._rows.error(index, str(problem)) from None
+
+    def _measure(self) -> None:
+        tokens = 0
+        for row in dict.fromkeys([0, *random.Random(0).sample(range(len(self)), min(len(self), MEASURED_ROWS))]):
+            tokens += self._measure_row(row)
+            if tokens > MEASURED_TOKENS:
+                break
+        if min(self._lengths.values()) > self.max_tokens and not any(
+            self._measure_row(row) <= self.max_tokens for row in range(len(self))
+        ):
+            raise UsageError(
+                f"{self.source}: all {len(self):,} prompts are over the limit of {self.max_tokens:,} tokens; the "
+                f"shortest has {min(self._lengths.values()):,}. Raise --rollout-max-prompt-len, or lower "
+                "--rollout-max-response-len if the model's context sets the limit."
+            )
+
+    def _measure_row(self, row: int) -> int:
+        if row not in self._lengths:
+            prompt = self._prompt(row)
+            self._lengths[row] = len(prompt.tokens)
+            self._plain += self._encoder.is_plain_text(prompt.prompt)
+            self._begun += isinstance(prompt.prompt, list) and prompt.prompt[-1]["role"] == "assistant"
+        return self._lengths[row]

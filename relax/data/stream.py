@@ -1,0 +1,84 @@
+"""The order in which a run takes its prompts, and the cursor that a checkpoint keeps."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from relax.data.prompts import PromptSet
+from relax.errors import UsageError
+from relax.sample import Ints, Prompt
+
+logger = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+
+
+class PromptStream:
+    """Every usable prompt once an epoch, without end. The order depends only on the seed and the epoch."""
+
+    def __init__(self, prompts: PromptSet, seed: int, shuffle: bool) -> None:
+        self._prompts = prompts
+        self._seed = seed if shuffle else None
+        self.skipped = 0
+        """Over-long prompts met so far, in all epochs."""
+        self._start(epoch=0, position=0)
+
+    def take(self, n: int) -> list[Prompt]:
+        taken: list[Prompt] = []
+        while len(taken) < n:
+            row = self._position if self._order is None else int(self._order[self._position])
+            if prompt := self._prompts.get(row):
+                taken.append(prompt)
+            else:
+                self._skip(row)
+            self._position += 1
+            # Turning over at once means that a saved cursor never points at an exhausted epoch.
+            if self._position == len(self._prompts):
+                if self.skipped and self.epoch == 0:
+                    self._prompts.report_skipped(self.skipped)
+                self._start(self.epoch + 1, 0)
+        return taken
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "fingerprint": self._prompts.fingerprint,
+            "shuffle_seed": self._seed,
+            "epoch": self.epoch,
+            "position": self._position,
+            "skipped": self.skipped,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Raises UsageError if the cursor was saved for other rows or another order."""
+        if state.get("version") != STATE_VERSION:
+            raise UsageError(f"the saved data cursor has version {state.get('version')}, which this Relax cannot read.")
+        if state["fingerprint"] != self._prompts.fingerprint:
+            raise UsageError(
+                f"the rows of {self._prompts.source} (--prompt-data) are not those that the checkpoint was trained on, "
+                "so resuming would repeat some and skip others. Put the data back, or start a new --run-dir."
+            )
+        if state["shuffle_seed"] != self._seed:
+            raise UsageError(
+                "--seed or --rollout-shuffle differs from the checkpoint's, so resuming would repeat some prompts "
+                "and skip others. Put it back, or start a new --run-dir."
+            )
+        self.skipped = state["skipped"]
+        self._start(state["epoch"], state["position"])
+
+    def _start(self, epoch: int, position: int) -> None:
+        self.epoch = epoch
+        """Whole passes over the data so far."""
+        self._position = position
+        self._order: Ints | None = None
+        if self._seed is not None:
+            # NumPy promises never to change this pair's output. It makes no such promise for default_rng.
+            generator = np.random.RandomState(np.random.MT19937([self._seed, epoch]))
+            self._order = generator.permutation(len(self._prompts))
+
+    def _skip(self, row: int) -> None:
+        self.skipped += 1
+        if self.skipped == 1:
+            message = "%s, %s: skipped a prompt of over %d tokens. Others like it are counted."
+            logger.warning(message, self._prompts.source, self._prompts.place(row), self._prompts.max_tokens)

@@ -1,0 +1,139 @@
+"""Finds the function behind a reward's name, and how it wants to be called."""
+
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from relax.config.rewards import BUILT_IN_REWARDS, CUSTOM, RewardSettings
+from relax.errors import UsageError, suggestion
+from relax.rewards import text
+from relax.rewards.results import Fault, Outcome, Score, outcome_of, users_frames
+from relax.sample import Sample
+
+HARMLESS = ("exact", "f1")
+"""Rewards that cannot spin or crash, and so need no process of their own."""
+
+
+class Style(NamedTuple):
+    concurrent: bool = False
+    """It is async, so many calls can share a process."""
+    batched: bool = False
+
+
+@dataclass(frozen=True)
+class Reward:
+    function: Callable[..., Any]
+    style: Style
+    settings: RewardSettings
+    key: str | None
+
+    def call(self, samples: list[Sample]) -> Any:
+        return self.function(self.settings, samples if self.style.batched else samples[0])
+
+    def outcomes(self, result: Any, samples: list[Sample]) -> list[Outcome]:
+        results = [result]
+        if self.style.batched:
+            results = result.tolist() if hasattr(result, "tolist") else result
+            if not isinstance(results, list | tuple) or len(results) != len(samples):
+                raise Fault(f"returned {result!r:.80}, not a list with one result for each of {len(samples)} samples")
+        outcomes = [outcome_of(each, self.key) for each in results]
+        for outcome, sample in zip(outcomes, samples, strict=True):
+            if isinstance(outcome, Score):
+                outcome.remove_sample = bool(sample.remove_sample)
+        return outcomes
+
+
+def built_in_style(name: str) -> Style:
+    return Style(concurrent=name == "remote_rm")
+
+
+def path_of(name: str, settings: RewardSettings) -> str:
+    return settings.custom_rm_path or name if name == CUSTOM else name
+
+
+def load_reward(name: str, settings: RewardSettings) -> Reward:
+    """`name` is a term of `settings.reward_terms()`. Raises UsageError if there is no such function to call."""
+    if name in BUILT_IN_REWARDS:
+        # In a sum, the key is meant for the user's function or server.
+        keyed = name == "remote_rm" or not settings.rm_weights
+        return Reward(_built_in(name, settings), built_in_style(name), settings, settings.reward_key if keyed else None)
+    path = path_of(name, settings)
+    try:
+        function = import_function(path)
+        return Reward(function, _style(function, settings), settings, settings.reward_key)
+    except UsageError as error:
+        raise UsageError(f"cannot use the reward {path}: {error}") from None
+
+
+def _built_in(name: str, settings: RewardSettings) -> Callable[..., Any]:
+    """Imports only what is asked for: SymPy alone takes a second."""
+    if name == "remote_rm":
+        from relax.rewards.remote import RemoteReward
+
+        return RemoteReward(settings).score
+    if name == "format":
+        pattern = re.compile(settings.rm_format_regex, re.DOTALL)
+        return lambda _, sample: pattern.search(sample.response) is not None
+    compare = getattr(text if name in HARMLESS else importlib.import_module("relax.rewards.maths"), name)
+    return lambda _, sample: compare(sample.response, sample.label)
+
+
+def import_function(path: str) -> Callable[..., Any]:
+    """`path` is package.module.function, package.module:function or file.py:function."""
+    where, _, name = path.rpartition(":" if ":" in path else ".")
+    if path.endswith(".py") or not where or not name.isidentifier():
+        raise UsageError("write it as file.py:function or package.module.function.")
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") or "/" in where else importlib.import_module(where)
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = users_frames(traceback.extract_tb(error.__traceback__))
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise UsageError(f"importing {where} raised {type(error).__name__}: {error}{place}.") from None
+    function = getattr(module, name, None)
+    if not callable(function) or inspect.isclass(function):
+        own = [key for key, value in vars(module).items() if inspect.isfunction(value) and not key.startswith("_")]
+        raise UsageError(
+            f"{where} has no function {name!r}.{suggestion(name, own)} It has: {', '.join(own) or 'none'}."
+        )
+    return function
+
+
+def _import_file(file: Path) -> ModuleType:
+    file = file.expanduser().absolute()
+    if not file.is_file() or file.suffix != ".py":
+        raise UsageError(f"there is no Python file {file}.")
+    # The file keeps its own name, so that its neighbours import the same copy, unless that would hide a module.
+    sys.path.append(str(file.parent))
+    spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() and file.stem != "__main__" else None
+    if spec and spec.origin and Path(spec.origin).resolve() == file.resolve():
+        return importlib.import_module(file.stem)
+    spec = importlib.util.spec_from_file_location(f"relax_user_{len(sys.modules)}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _style(function: Callable[..., Any], settings: RewardSettings) -> Style:
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind("args", "sample")
+    except TypeError:
+        raise UsageError(
+            f"it takes ({', '.join(signature.parameters)}), but is called as function(args, sample). "
+            "Read sample.prompt, sample.response, sample.label and sample.metadata."
+        ) from None
+    parameter = signature.parameters[list(bound.arguments)[-1]]
+    annotated = re.match(r"(<class ')?([\w.]+\.)?(list|List|Sequence)\b[^|]*$", str(parameter.annotation))
+    batched = settings.group_rm or parameter.name == "samples" or annotated is not None
+    return Style(inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__), batched)

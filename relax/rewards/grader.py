@@ -1,0 +1,270 @@
+"""Scores samples off the caller's thread, and keeps count of a reward's faults."""
+
+import asyncio
+import logging
+import os
+import re
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from relax.config.rewards import BUILT_IN_REWARDS, LABEL_REWARDS, RewardSettings
+from relax.errors import RelaxError, UsageError
+from relax.rewards.functions import HARMLESS, Style, built_in_style, load_reward, path_of
+from relax.rewards.pool import Pool
+from relax.rewards.results import Fault, Outcome, Score
+from relax.rewards.text import accepted_answers
+from relax.sample import Prompt, Sample, SampleStatus
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+NO_REWARD = f"no reward is set. Choose --rm-type ({', '.join(BUILT_IN_REWARDS)}), or give yours as --custom-rm-path."
+PREFLIGHT_SECONDS = 5.0
+
+
+class _FaultShare:
+    """The share of faults among the latest samples.
+
+    A call of `score` counts as a whole, because its time-outs all come at its end, and would look like a run of faults.
+    """
+
+    WINDOW = 256
+    FEWEST = 32
+    """A share is taken of at least this many samples, so that one early fault is not most of them."""
+    HOPELESS = 4
+    """Unless this many have failed and none has ever passed."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._calls: deque[tuple[int, int]] = deque()
+        self.samples = self.faults = 0
+
+    def exceeded_with(self, samples: int, faults: int) -> bool:
+        samples, faults = self.samples + samples, self.faults + faults
+        hopeless = faults == samples >= self.HOPELESS and self._limit < 1
+        return hopeless or faults > self._limit * max(samples, self.FEWEST)
+
+    def add(self, samples: int, faults: int) -> None:
+        self._calls.append((samples, faults))
+        self.samples, self.faults = self.samples + samples, self.faults + faults
+        while self.samples - self._calls[0][0] >= self.WINDOW:
+            samples, faults = self._calls.popleft()
+            self.samples, self.faults = self.samples - samples, self.faults - faults
+
+
+class Grader:
+    """A context manager. `settings` is what users' functions receive as `args`."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self.faults = 0
+        """Samples left without a reward so far."""
+        self._settings = settings
+        self._share = _FaultShare(settings.rm_max_fault_share)
+        self._harmless = {name: load_reward(name, settings) for name in HARMLESS}
+        self._workers = settings.rm_workers or min(8, max(2, (os.cpu_count() or 1) // 8))
+        self._pool: Pool | None = None
+        self._styles: dict[str, Style] = {}
+
+    def __enter__(self) -> Self:
+        # With a loop of its own, time limits hold while the caller's is busy, and any loop may call `score`.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="grader", daemon=True)
+        self._thread.start()
+        if set(self._settings.reward_terms()) - set(HARMLESS):
+            self._loop.call_soon_threadsafe(self._started_pool)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._submit(self._close()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def score(self, samples: list[Sample]) -> None:
+        """Sets each sample's `reward` and `reward_components`; after a fault, `reward` is None. Calls may overlap.
+
+        Raises RelaxError once faults pass --rm-max-fault-share.
+        """
+        if samples:
+            await asyncio.wrap_future(self._submit(self._score(samples)))
+
+    def try_out(self, name: str, sample: Sample) -> tuple[Style, Outcome]:
+        """Calls one term of the reward, for preflight. A fault is returned, and not counted."""
+
+        async def call() -> tuple[Style, Outcome]:
+            return await self._style(name), (await self._call(name, [sample]))[0]
+
+        return self._submit(call()).result()
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _started_pool(self) -> Pool:
+        self._pool = self._pool or Pool(self._settings, self._workers)
+        return self._pool
+
+    async def _close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        self._pool = None
+
+    async def _score(self, samples: list[Sample]) -> None:
+        terms = [_terms(self._settings, sample.metadata) for sample in samples]
+        scores: list[dict[str, Score]] = [{} for _ in samples]
+        failed: dict[int, tuple[str, Fault]] = {}
+        for sample in samples:
+            sample.reward, sample.reward_components = None, {}
+
+        async def run(name: str, indices: list[int]) -> None:
+            outcomes = await self._call(name, [samples[index] for index in indices])
+            known = len(failed)
+            for index, outcome in zip(indices, outcomes, strict=True):
+                if isinstance(outcome, Score):
+                    scores[index][name] = outcome
+                elif index not in failed:
+                    failed[index] = name, outcome
+                    self.faults += 1
+            # Stopping now spares the wait for every other call of a reward that hangs.
+            if len(failed) > known and self._share.exceeded_with(len(samples), len(failed)):
+                raise self._stop(len(samples), failed)
+
+        tasks = [asyncio.create_task(run(name, indices)) for name, indices in await self._plan(samples, terms)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        self._share.add(len(samples), len(failed))
+        for index, sample in enumerate(samples):
+            if index not in failed:
+                _record(sample, terms[index], scores[index], summed=terms[index] is self._settings.rm_weights)
+        if failed:
+            name, fault = next(iter(failed.values()))
+            message = "Left out %d of %d samples: the reward %s %s"
+            logger.warning(message, len(failed), len(samples), path_of(name, self._settings), fault.reason)
+
+    async def _plan(self, samples: list[Sample], terms: list[dict[str, float]]) -> list[tuple[str, list[int]]]:
+        """The calls to make: a reward, and the positions of the samples that it gets."""
+        calls: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for index, sample in enumerate(samples):
+            for name in terms[index]:
+                if name in HARMLESS:
+                    calls[name, 0].append(index)
+                elif (await self._style(name)).batched:
+                    calls[name, sample.group_index if self._settings.group_rm else 0].append(index)
+                else:
+                    calls[name, index].append(index)
+        return [(name, indices) for (name, _), indices in calls.items()]
+
+    async def _style(self, name: str) -> Style:
+        if name in BUILT_IN_REWARDS:
+            return built_in_style(name)
+        self._styles = self._styles or await self._started_pool().styles()
+        return self._styles[name]
+
+    async def _call(self, name: str, samples: list[Sample]) -> list[Outcome]:
+        if name in HARMLESS:
+            return [self._call_here(name, sample) for sample in samples]
+        if name in BUILT_IN_REWARDS:  # They read only text, and the lists of tokens are most of a sample.
+            samples = [
+                Sample(prompt=s.prompt, label=s.label, metadata=s.metadata, response=s.response) for s in samples
+            ]
+        return await self._started_pool().call(name, samples, (await self._style(name)).concurrent)
+
+    def _call_here(self, name: str, sample: Sample) -> Outcome:
+        reward = self._harmless[name]
+        try:
+            return reward.outcomes(reward.call([sample]), [sample])[0]
+        except Exception as error:
+            return Fault.of(error)
+
+    def _stop(self, samples: int, failed: dict[int, tuple[str, Fault]]) -> RelaxError:
+        commonest = Counter(fault.reason for _, fault in failed.values()).most_common(1)[0][0]
+        name, fault = next(entry for entry in failed.values() if entry[1].reason == commonest)
+        return RelaxError(
+            f"the reward failed on {self._share.faults + len(failed)} of the latest {self._share.samples + samples} "
+            f"samples, which is more than --rm-max-fault-share {self._settings.rm_max_fault_share:g} allows. "
+            f"{path_of(name, self._settings)} {fault.reason}\n{fault.detail}".rstrip()
+        )
+
+
+def _terms(settings: RewardSettings, metadata: dict[str, Any]) -> dict[str, float]:
+    try:
+        terms = settings.reward_terms(metadata.get("rm_type"))
+    except ValueError as problem:
+        raise UsageError(f"a row's {problem}") from None
+    if not terms:
+        raise UsageError(NO_REWARD)
+    return terms
+
+
+def _record(sample: Sample, weights: dict[str, float], scores: dict[str, Score], summed: bool) -> None:
+    sample.reward = sum(weight * scores[name].value for name, weight in weights.items())
+    sample.remove_sample = sample.remove_sample or any(score.remove_sample for score in scores.values())
+    if not summed:
+        sample.reward_components = next(iter(scores.values())).components
+        return
+    short = {name: re.split("[.:]", name)[-1] for name in weights}
+    for name in weights:
+        shown = short[name] if list(short.values()).count(short[name]) == 1 else name
+        sample.reward_components[shown] = scores[name].value
+        sample.reward_components |= {f"{shown}.{key}": value for key, value in scores[name].components.items()}
+
+
+def check_reward(settings: RewardSettings, prompt: Prompt) -> str:
+    """Imports the reward and tries it on one made-up response. Returns a line that describes it.
+
+    Raises UsageError only for what is sure to fail in the run as well.
+    """
+    terms = _terms(settings, prompt.metadata)
+    for name in terms:
+        if name in LABEL_REWARDS:
+            try:
+                accepted_answers(prompt.label)
+            except ValueError:
+                raise UsageError(
+                    f"the {name} reward needs a label that is text, but the first row's is {prompt.label!r:.80}. "
+                    "Name the column with --label-key."
+                ) from None
+    answer = prompt.label if isinstance(prompt.label, str) else "42"
+    sample = Sample(
+        prompt=prompt.prompt,
+        label=prompt.label,
+        metadata=prompt.metadata,
+        tokens=prompt.tokens + prompt.tokens[-1:],
+        response=answer,
+        response_length=1,
+        rollout_log_probs=[-1.0],
+        weight_versions=[0],
+        status=SampleStatus.COMPLETED,
+    )
+    quick = {"rm_workers": 1, "rm_retries": 0, "rm_timeout": min(settings.rm_timeout, PREFLIGHT_SECONDS)}
+    with Grader(settings.model_copy(update=quick)) as grader:
+        tried = {name: grader.try_out(name, sample) for name in terms}
+    line = " + ".join(_describe(name, terms[name], tried[name][0], settings) for name in terms)
+    if settings.eval_rm_type:
+        line += f"; evaluation uses {settings.eval_rm_type}"
+    for name, (_, outcome) in tried.items():
+        if isinstance(outcome, Fault):
+            # The run may well be healthy, and then its log should not hold the name of an exception.
+            reason = re.sub(r"^raised \S*(Error|Exception)\b", "raised", outcome.reason)
+            places = re.findall(r'File "(.+)", line (\d+)', outcome.detail)
+            place = f" ({Path(places[-1][0]).name}, line {places[-1][1]})" if places else ""
+            line += f"; note that on a made-up response, {path_of(name, settings)} {reason}{place}"
+    return line
+
+
+def _describe(name: str, weight: float, style: Style, settings: RewardSettings) -> str:
+    text = path_of(name, settings) if weight == 1 else f"{weight:g} x {path_of(name, settings)}"
+    if name == "remote_rm":
+        return f"{text} at {settings.public_rm_url}"
+    traits = ["async"] * style.concurrent + ["batched"] * style.batched
+    return f"{text} ({', '.join(traits)})" if traits else text

@@ -1,0 +1,202 @@
+"""A few worker processes that run rewards, and are replaced when one hangs or dies."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from relax.config.rewards import RewardSettings
+from relax.errors import UsageError
+from relax.rewards.functions import Style, path_of
+from relax.rewards.results import Fault, Outcome
+from relax.rewards.worker import LENGTH, frame, overran
+from relax.sample import Sample
+
+IMPORT_SECONDS = 300.0
+"""How long a worker may take to import the rewards, some of which load a model."""
+GRACE_SECONDS = 1.0
+"""A worker times its own async calls, and gets this long to say so."""
+
+
+class _Lost(Exception):
+    """The worker died or was killed, with calls under way."""
+
+    def __init__(self, fault: Fault, shared: bool) -> None:
+        self.fault = fault
+        self.shared = shared
+
+
+class _Worker:
+    """One process, for its whole life."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self._settings = settings
+        self._channel, theirs = socket.socketpair()
+        self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            descriptors = (theirs.fileno(), self._stack_file.fileno())
+            # The working directory comes last, so that a user's module is found and hides none of ours.
+            search = [*filter(None, sys.path), str(Path(__file__).parents[2]), str(Path.cwd())]
+            self._process = subprocess.Popen(
+                [sys.executable, "-uP", "-m", "relax.rewards.worker", str(os.getpid()), *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What a reward prints is a message, and stdout is for data.
+                pass_fds=descriptors,
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(search)},
+                start_new_session=True,  # Ctrl-C passes it by, and killing its group ends what it started.
+            )
+        self._tickets = itertools.count()
+        self._calls: dict[int, asyncio.Future[list[Outcome]]] = {}
+        self._answered = 0.0
+        self._writer: asyncio.StreamWriter | None = None
+        self._overran = False
+        self.lost: _Lost | None = None
+        self.ready: asyncio.Future[dict[str, Style] | UsageError] = asyncio.get_running_loop().create_future()
+        self._listener = asyncio.create_task(self._listen())
+
+    async def call(self, name: str, samples: list[Sample], limit: float) -> list[Outcome]:
+        if self.lost:
+            raise _Lost(self.lost.fault, shared=True)
+        assert self._writer
+        ticket, sent = next(self._tickets), time.monotonic()
+        self._writer.write(frame((ticket, name, samples)))
+        answer = self._calls[ticket] = asyncio.get_running_loop().create_future()
+        # While the worker answers other calls it is not stuck: this one is waiting its turn.
+        while not answer.done() and (left := max(sent, self._answered) + limit - time.monotonic()) > 0:
+            await asyncio.wait([answer], timeout=left)
+        if not answer.done() and not self._overran:
+            self._overran = True
+            self._signal(signal.SIGUSR1)  # It writes down where it is stuck.
+            await asyncio.sleep(0.1)
+            self._end(overran(self._settings.rm_timeout, self._stack()))
+        return await answer
+
+    def close(self) -> None:
+        self._end(Fault("was stopped"))
+
+    async def _listen(self) -> None:
+        reader, self._writer = await asyncio.open_connection(sock=self._channel)
+
+        async def receive() -> Any:
+            return pickle.loads(await reader.readexactly(LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]))
+
+        try:
+            self._writer.write(frame(self._settings))
+            self.ready.set_result(await asyncio.wait_for(receive(), IMPORT_SECONDS))
+            while True:
+                ticket, outcomes = await receive()
+                self._answered = time.monotonic()
+                self._calls.pop(ticket).set_result(outcomes)
+        except TimeoutError:
+            self._end(Fault(f"took more than {IMPORT_SECONDS:g} s"))
+        except (EOFError, OSError):
+            self._end(None)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._process.pid, number)
+
+    def _stack(self) -> str:
+        """The frames of the user's code, from what faulthandler wrote. The main thread's come last there."""
+        dump = os.pread(self._stack_file.fileno(), 2**20, 0).decode(errors="replace")
+        lines = dump.rpartition("(most recent call first):")[2].splitlines()
+        frames = [line for line in lines if line.startswith("  File ")]
+        ours = (str(Path(__file__).parent), str(Path(asyncio.__file__).with_name("events.py")))
+        users = list(itertools.takewhile(lambda line: not any(path in line for path in ours), frames))
+        return "\n".join(["It was here (most recent call last):", *reversed(users)]) if users else ""
+
+    def _end(self, fault: Fault | None) -> None:
+        """Kills the process and fails its calls: with `fault`, or without one because it died by itself."""
+        if self.lost:
+            return
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        status = -signal.SIGKILL
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(5)
+        how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        fault = fault or Fault(f"ended its process ({how})", self._stack())
+        self.lost = _Lost(fault, shared=len(self._calls) > 1)
+        for answer in self._calls.values():
+            answer.set_exception(self.lost)
+            answer.exception()  # Marks it as seen, in case its caller has been cancelled.
+        if not self.ready.done():
+            paths = ", ".join(path_of(name, self._settings) for name in self._settings.reward_terms())
+            self.ready.set_result(UsageError(f"cannot use the reward {paths}: importing it {fault.reason}."))
+        self._listener.cancel()
+        self._stack_file.close()
+        if self._writer:
+            self._writer.transport.abort()
+        else:
+            self._channel.close()
+
+
+class Pool:
+    """Lives on one event loop, whose thread must outlast it: Linux ties a worker's life to the thread that made it."""
+
+    def __init__(self, settings: RewardSettings, size: int) -> None:
+        self._settings = settings
+        self._workers = [_Worker(settings) for _ in range(size)]
+        self._loads = [0] * size
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    async def styles(self) -> dict[str, Style]:
+        """Waits until a worker has imported the rewards. Raises UsageError if it could not."""
+        return (await self._ready(0))[1]
+
+    async def call(self, name: str, samples: list[Sample], concurrent: bool) -> list[Outcome]:
+        limit = self._settings.rm_timeout + (GRACE_SECONDS if concurrent else 0)
+        alone = not concurrent
+        while True:
+            load = self._settings.rm_concurrency if alone else 1
+            slot = await self._reserve(load)
+            try:
+                worker, _ = await self._ready(slot)
+                return await self._see_through(worker, name, samples, limit)
+            except _Lost as lost:
+                if alone or not lost.shared:
+                    return [lost.fault] * len(samples)
+                alone = True  # Any of the worker's calls may have been the cause. Each gets a try by itself.
+            finally:
+                self._loads[slot] -= load
+                self._freed.set()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    @staticmethod
+    async def _see_through(worker: _Worker, name: str, samples: list[Sample], limit: float) -> list[Outcome]:
+        try:
+            return await worker.call(name, samples, limit)
+        except asyncio.CancelledError:
+            worker.close()  # Nobody would time the call any more, and the next one would wait behind it.
+            raise
+
+    async def _reserve(self, load: int) -> int:
+        async with self._queue:
+            while min(self._loads) + load > self._settings.rm_concurrency:
+                self._freed.clear()
+                await self._freed.wait()
+            slot = self._loads.index(min(self._loads))
+            self._loads[slot] += load
+            return slot
+
+    async def _ready(self, slot: int) -> tuple[_Worker, dict[str, Style]]:
+        if self._workers[slot].lost:
+            self._workers[slot] = _Worker(self._settings)
+        worker = self._workers[slot]
+        styles = await asyncio.shield(worker.ready)
+        if isinstance(styles, UsageError):
+            raise styles
+        return worker, styles

@@ -1,0 +1,165 @@
+"""The process in which rewards run. `relax.rewards.pool` starts it, and kills it if a call overruns.
+
+Both sides send pickles, each after its length, over a socket pair that no other process can reach:
+
+    to the worker:    the settings, then (ticket, reward, samples) for each call
+    from the worker:  each reward's Style, or a UsageError; then (ticket, outcomes) for each call
+"""
+
+import asyncio
+import ctypes
+import faulthandler
+import inspect
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Awaitable
+from typing import Any
+
+from relax.errors import UsageError
+from relax.rewards.functions import Reward, load_reward
+from relax.rewards.results import Fault, Outcome, users_frames
+from relax.sample import Sample
+
+LENGTH = struct.Struct("!Q")
+PR_SET_PDEATHSIG = 1
+
+
+def frame(message: Any) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data
+
+
+def overran(seconds: float, stack: str) -> Fault:
+    return Fault(f"took more than {seconds:g} s (--rm-timeout)", stack)
+
+
+class _Server:
+    """Everything runs on the main thread, because graders use signals; plain functions run outside the event loop,
+    because some start their own."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._settings = self._receive()
+        self._rewards: dict[str, Reward] = {}
+        self._loop = asyncio.new_event_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def serve(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        try:
+            styles = {name: self._reward(name).style for name in self._settings.reward_terms()}
+        except UsageError as error:
+            self._channel.sendall(frame(error))
+            return
+        self._channel.sendall(frame(styles))
+        self._loop.add_reader(self._channel, self._loop.stop)
+        while True:
+            if self._tasks:
+                self._loop.run_forever()
+            self._start(*self._receive())
+
+    def _receive(self) -> Any:
+        return pickle.loads(self._read(LENGTH.unpack(self._read(LENGTH.size))[0]))
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (more := self._channel.recv(min(size - len(data), 2**20))):
+                raise EOFError
+            data += more
+        return data
+
+    def _reward(self, name: str) -> Reward:
+        if name not in self._rewards:
+            self._rewards[name] = load_reward(name, self._settings)
+        return self._rewards[name]
+
+    def _start(self, ticket: int, name: str, samples: list[Sample]) -> None:
+        try:
+            reward = self._reward(name)
+            samples = [sample.with_lists() for sample in samples]
+            result = reward.call(samples)
+            if inspect.isawaitable(result):
+                task = self._loop.create_task(self._finish(ticket, reward, result, samples))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+                return
+            outcomes = reward.outcomes(result, samples)
+        except BaseException as error:  # sys.exit() in a reward is its fault, not our end.
+            outcomes = [Fault.of(error)] * len(samples)
+        self._answer(ticket, outcomes)
+
+    async def _finish(self, ticket: int, reward: Reward, result: Awaitable[Any], samples: list[Sample]) -> None:
+        limit = self._settings.rm_timeout
+        outcomes: list[Outcome]
+        stack = None
+
+        def give_up(task: "asyncio.Task[Any]") -> None:
+            nonlocal stack
+            stack = _waiting_at(result)
+            task.cancel()
+            # Answering here holds the limit even for a function that swallows its cancellation.
+            self._answer(ticket, [overran(limit, stack)] * len(samples))
+
+        task = asyncio.current_task()
+        assert task
+        timer = self._loop.call_later(limit, give_up, task)
+        try:
+            outcomes = reward.outcomes(await result, samples)
+        except BaseException as error:
+            outcomes = [Fault.of(error)] * len(samples)
+        timer.cancel()
+        if stack is None:
+            self._answer(ticket, outcomes)
+
+    def _answer(self, ticket: int, outcomes: list[Outcome]) -> None:
+        self._channel.sendall(frame((ticket, outcomes)))
+
+
+def _waiting_at(coroutine: Any) -> str:
+    frames = []
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        coroutine = coroutine.cr_await
+    stack = users_frames(traceback.StackSummary.extract(iter(frames)))
+    return "It was waiting here (most recent call last):\n" + "".join(stack.format()).rstrip() if stack else ""
+
+
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        # The kernel does this even while a reward spins in C code, where no thread of ours could run.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(0)
+        return
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    parent, channel, stack_file = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    _die_with(parent)
+    os.set_inheritable(channel, False)
+    faulthandler.enable(stack_file, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
+    try:
+        _Server(socket.socket(fileno=channel)).serve()
+    except (EOFError, ConnectionError):
+        os._exit(0)  # The grader is gone. Threads that a reward started must not keep us.
+
+
+if __name__ == "__main__":
+    main()
