@@ -1,0 +1,49 @@
+"""Cuts a stream of bytes into blocks of whole lines, in bounded memory."""
+
+import codecs
+
+BLOCK = 1 << 20
+# Of a line longer than a block, this much of each end is kept.
+_END = 32 << 10
+
+
+class Blocks:
+    """Collects bytes. A carriage return ends a line too, so that a progress bar cannot grow without limit."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self._started = False
+        self._utf16: codecs.IncrementalDecoder | None = None
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def add(self, data: bytes) -> None:
+        self._buffer += self._utf16.decode(data).encode() if self._utf16 else data
+        if not self._started and len(self._buffer) >= len(codecs.BOM_UTF8):
+            self._started = True
+            self._follow_byte_order_mark()
+
+    def take(self) -> bytes:
+        """Removes and returns the whole lines collected so far."""
+        buffer = self._buffer
+        end = buffer.rfind(b"\n") + 1
+        if len(buffer) - end >= BLOCK:
+            end = max(end, buffer.rfind(b"\r") + 1)
+        block = bytes(buffer[:end])
+        del buffer[:end]
+        if len(buffer) >= BLOCK:
+            buffer[_END:-_END] = b" [...] "
+        return block
+
+    def rest(self) -> bytes:
+        """The unfinished last line, which stays collected."""
+        return bytes(self._buffer)
+
+    def _follow_byte_order_mark(self) -> None:
+        # Windows PowerShell writes UTF-16 when output is redirected to a file.
+        if self._buffer.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            self._utf16 = codecs.getincrementaldecoder("utf-16")(errors="replace")
+            self._buffer = bytearray(self._utf16.decode(bytes(self._buffer)).encode())
+        elif self._buffer.startswith(codecs.BOM_UTF8):
+            del self._buffer[: len(codecs.BOM_UTF8)]

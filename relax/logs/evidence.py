@@ -1,0 +1,146 @@
+"""Keeps the findings that a job has not outlived, and picks the first cause among them."""
+
+from relax.logs import signals
+from relax.logs.causes import CAUSES, UNKNOWN
+from relax.logs.findings import Finding, Weight, Writer, classify
+from relax.logs.lines import Line
+from relax.logs.patterns import AnyOf, FirstOf
+from relax.logs.progress import step_in
+
+# An asynchronous job can finish a step or two after one of its parts has died.
+STEPS_TO_FORGET = 3
+_MOST_WRITERS = 512
+_PER_KIND = 3
+
+_EVENT = FirstOf(
+    [
+        ("failed", signals.JOB_FAILED),
+        ("started", signals.JOB_STARTED),
+        ("succeeded", signals.JOB_SUCCEEDED),
+        ("finished", signals.FINISHED),
+        ("moved on", signals.MOVED_ON),
+    ]
+)
+_NAN = AnyOf(CAUSES["nan_loss"].waits)
+
+
+def healthy_step(line: Line) -> int | None:
+    """The step that the line reports, unless its loss is NaN or it is a late repeat."""
+    step = step_in(line)
+    return None if step is None or line.repeated or _NAN(line.body) else step
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self.step_line: tuple[Line, int] | None = None
+        self.outcome = ""
+        """`failed`, `succeeded` or `finished`, once the log has said so."""
+        self._findings: list[Finding] = []
+        self._writers: dict[str, Writer] = {}
+
+    def read(self, line: Line, number: int) -> bool:
+        """Takes in a line. Returns whether the lines after it matter, whatever words they have."""
+        step = healthy_step(line)
+        if step is not None:
+            self._progress(step, line, number)
+            return False
+        writer = self._writer(line)
+        quoted, since = writer.quote.read(line, number)
+        if since is not None:
+            self._findings = [f for f in self._findings if f.number < since or f.line.writer != line.writer]
+            writer.in_traceback, writer.last = False, None
+        if quoted:
+            return True
+        finding = writer.read(line, number)
+        event = _EVENT(line.body)
+        if event == "failed":
+            finding = self._failed(finding, writer, line, number)
+        elif event and not (finding and finding.weight >= Weight.CASCADE):
+            self._passed(event)
+        if finding:
+            self._keep(finding)
+        return finding is not None or writer.in_traceback or writer.handled
+
+    def forget(self) -> None:
+        """Drops everything: the job has outlived it."""
+        self._findings, self._writers = [], {}
+
+    def first_cause(self, failed: bool) -> Finding | None:
+        """The finding that explains the rest, or None for a job that is well. `failed` says that it is not."""
+        failed = failed or self.outcome == "failed"
+        fresh = [f for f in self._findings if f.steps_after <= f.ends_driver]
+        if self.outcome in ("succeeded", "finished") and not failed:
+            least = Weight.GUESS if self.outcome == "finished" else Weight.SIGN + 1
+            fresh = [f for f in fresh if f.weight >= least or (f.cause.name == "nan_loss" and f.weight >= Weight.WAIT)]
+        if not failed and all(f.weight < Weight.WAIT for f in fresh):
+            return None
+        # What comes after the driver's own error is the noise of shutting down.
+        death = next((f for f in fresh if f.ends_driver and f.weight >= Weight.SYMPTOM), None)
+        if death and death.weight > Weight.SYMPTOM:
+            fresh = [f for f in fresh if f.number <= death.number or f.ends_driver]
+        best = max(fresh, key=lambda f: (f.weight, -f.number), default=None)
+        if best is None or best.weight <= Weight.SYMPTOM:
+            older = (f for f in self._findings if f.weight == Weight.SIGN and f.steps_after == 1)
+            if best is None or best.weight < Weight.SYMPTOM or best.cause is not UNKNOWN:
+                best = next(older, best)
+        if best is None:
+            return None
+        if best.weight <= Weight.OMEN and "unknown" not in best.cause.explains:
+            best = Finding(UNKNOWN, best.weight, best.line, best.number, best.actor, best.context)
+        return next((f for f in fresh if f.number < best.number and _leads_to(f, best)), None) or best
+
+    def _writer(self, line: Line) -> Writer:
+        if line.writer not in self._writers:
+            if len(self._writers) >= _MOST_WRITERS:
+                del self._writers[next(iter(self._writers))]
+            self._writers[line.writer] = Writer()
+        return self._writers[line.writer]
+
+    def _progress(self, step: int, line: Line, number: int) -> None:
+        self._writers.pop(line.writer, None)
+        self._writer(line).recent.append(line.text)
+        # After a failure, Ray's CLI prints the end of the log again.
+        if step == self.step or self.outcome == "failed":
+            return
+        self.step, self.step_line, self.outcome = step, (line, number), ""
+        for finding in self._findings:
+            finding.steps_after += 1
+        self._findings = [f for f in self._findings if f.steps_after < STEPS_TO_FORGET]
+
+    def _failed(self, finding: Finding | None, writer: Writer, line: Line, number: int) -> Finding:
+        self.outcome = "failed"
+        own = line.body.startswith("relax: error: ")
+        cause, weight = classify(line.body) or (UNKNOWN, Weight.SYMPTOM if own else Weight.CASCADE)
+        writer.last = Finding(cause, max(weight, Weight.CASCADE), line, number, line.actor, list(writer.recent), own)
+        writer.lines_after, writer.handled = 0, False
+        return writer.last
+
+    def _passed(self, event: str) -> None:
+        if event == "started":
+            self.forget()
+            self.step, self.step_line, self.outcome = None, None, ""
+        elif event == "moved on":
+            self._findings = [f for f in self._findings if f.weight != Weight.WAIT or f.cause.name == "nan_loss"]
+        elif self.outcome != "failed":
+            self.outcome = event
+
+    def _keep(self, finding: Finding) -> None:
+        kind = (finding.cause, finding.weight, finding.ends_driver, 0)
+        if sum((f.cause, f.weight, f.ends_driver, f.steps_after) == kind for f in self._findings) < _PER_KIND:
+            self._findings.append(finding)
+
+
+def _leads_to(earlier: Finding, later: Finding) -> bool:
+    if earlier.weight == Weight.REMARK or earlier.cause is UNKNOWN:
+        return False
+    if later.cause is UNKNOWN:
+        # An exception with a message of its own is no bare death.
+        return later.weight <= Weight.CASCADE and "unknown" in earlier.cause.explains
+    if earlier.cause is later.cause:
+        return earlier.weight >= Weight.SYMPTOM or "unknown" in earlier.cause.explains
+    if earlier.weight >= Weight.SYMPTOM and earlier.line.writer == later.line.writer:
+        # One process: its crash or its failing clean-up comes of what it raised first.
+        if later.cause.name == "native_crash" or later.weight == Weight.GUESS:
+            return True
+    return later.cause.name in earlier.cause.explains

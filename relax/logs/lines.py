@@ -1,0 +1,105 @@
+"""Takes a line apart: who wrote it, at what level, and what it says."""
+
+import re
+from typing import NamedTuple
+
+_LONGEST = 8192
+
+_CONTROL = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    r"|(?:\ufffd|\^\[|\\x1b|\\u001b|\\033|#033)\[[0-9;]{1,12}m"  # Colour codes that a copy has mangled.
+)
+_REPEAT = re.compile(r" ?\[repeated \d+x across cluster\](?: \(Ray deduplicates logs.*)?\s*$")
+# What kubectl, docker, Slurm, pdsh and torchrun put before each line, and then Ray and vLLM.
+_ORIGIN = re.compile(
+    r"""(?:\[pod/[^\]]+\]\ )?(?:\d{4}-\d\d-\d\dT[\d:.]+Z\ (?:std(?:out|err)\ [FP]\ )?)?
+    (?P<task>\ {0,3}\d{1,4}:\ |\d+\.\d+\.\d+\.\d+:\ |\[default\d+\]:)?
+    (?:\((?P<actor>[^()]{0,200}?pid=(?:\d+|gcs_server)[^()]{0,60}|(?:raylet|autoscaler|gcs_server)[^()]{0,60})\)\ ?
+       (?P<inner>(?:\([^()]{0,100}?pid=\d+[^()]{0,60}\)\ ?)*))?
+    (?:\[(?P<rank>rank\ ?\d+)\]:\ ?)?""",
+    re.VERBOSE,
+)
+_BAR = re.compile(r"[^|]{0,100}\d%\|[^|]*\|[^\[]{0,40}\[[^\]]*\]")
+_LEVELS = "DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL"
+_TIME = r"(?:\d{4}[-/])?\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?Z?|\d\d:\d\d:\d\d(?:[.,]\d+)?"
+# One field of a logger's header. Loggers agree on the fields, but not on their order.
+_FIELD = re.compile(
+    rf"""(?:\[(?:{_TIME})(?:\ (?P<a>[DIWEFC])\ )?(?P<b>[^\]]{{0,80}})\]
+      | (?:{_TIME})
+      | \[?(?P<c>[IWEF])\d{{3,4}}\ \d\d:\d\d:\d\d\.\d+[^\]]{{0,200}}\]
+      | \[?(?P<d>{_LEVELS})\b\]?
+      | \[?[\w./-]{{1,100}}\.(?:py|cc|cpp):\d+(?::\w+)?\]?
+    )(?:[ \t]*(?:--|[-|:])(?=\s|$))?:?[ \t]?""",
+    re.VERBOSE,
+)
+_LATE_LEVEL = re.compile(rf"\s*(?:[\w.]{{1,60}}\s[-|]\s)?(?=\[?(?:{_LEVELS})\b)")
+_NAMED_LEVEL = re.compile(rf"\b(?:{_LEVELS})\b")
+_WARNING = re.compile(r"(?:\S*:\d+: )?\w*Warning: |\[?warn(?:ing)?\b|wandb: WARNING", re.IGNORECASE)
+
+
+class Line(NamedTuple):
+    text: str
+    """The whole line, without colour and control codes."""
+    actor: str | None
+    """Such as `Trainer pid=7, ip=10.0.0.2` or `rank3`. None for the job's driver."""
+    writer: str
+    """Tells apart the processes whose lines are interleaved."""
+    level: str
+    """`info`, `warning`, `error`, or empty where the line does not say."""
+    logged: bool
+    """Whether the line has a logger's header, which a bare `print` lacks."""
+    body: str
+    """What is left after the prefixes and the header, with its indentation."""
+    repeated: bool
+    """Whether this is Ray's summary of like lines, which comes seconds after they were written."""
+
+
+def plain(text: str) -> str:
+    """`text` without colour and control codes."""
+    return text if text.isprintable() else _CONTROL.sub("", text)
+
+
+def parse(text: str) -> Line:
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST // 2]} [...] {text[-_LONGEST // 2 :]}"
+    text = body = _CONTROL.sub("", text).rstrip()
+    repeat = _REPEAT.search(text) if "across cluster]" in text else None
+    if repeat:
+        body = text[: repeat.start()]
+    # A progress bar leaves its line open, so the next message lands behind it.
+    if "%|" in body and (bar := _BAR.match(body)) and body[bar.end() :].lstrip().startswith("("):
+        body = body[bar.end() :].lstrip()
+    origin = _ORIGIN.match(body)
+    assert origin is not None
+    body = body[origin.end() :]
+    if "%|" in body and (bar := _BAR.match(body)) and body[bar.end() :].strip():
+        body = body[bar.end() :].lstrip()
+    level, end = _header(body)
+    body = body[end:]
+    if not level and _WARNING.match(body):
+        level = "warning"
+    writer = "".join(part or "" for part in origin.groups())
+    return Line(text, origin["actor"] or origin["rank"], writer, level, end > 0, body, repeat is not None)
+
+
+def parse_all(raw: bytes) -> list[Line]:
+    """The lines in `raw`, which carriage returns divide. Ray's prefix stands before the first of them only."""
+    lines: list[Line] = []
+    for part in raw.decode(errors="replace").rstrip("\r\n").split("\r"):
+        line = parse(part)
+        if lines and not line.writer and not lines[-1].body.strip():
+            line = line._replace(actor=lines[-1].actor, writer=lines[-1].writer)
+        lines.append(line)
+    return lines
+
+
+def _header(body: str) -> tuple[str, int]:
+    """The level that a logger's header gives, and where the header ends."""
+    letter, end = "", 0
+    while field := _FIELD.match(body, end):
+        inside = _NAMED_LEVEL.search(field["b"]) if field["b"] else None
+        letter = letter or field["a"] or field["c"] or field["d"] or (inside[0] if inside else "")
+        end = field.end()
+        if not letter and (late := _LATE_LEVEL.match(body, end)):
+            end = late.end()
+    return {"": "", "D": "info", "I": "info", "W": "warning"}.get(letter[:1], "error"), end

@@ -1,0 +1,35 @@
+"""Recognises the line that a trainer prints for each step: ours, slime's, verl's, OpenRLHF's and Megatron's."""
+
+import re
+
+from relax.logs.lines import Line, parse
+
+# Every line that `step_in` accepts matches this, so that a search can pass over the others.
+CANDIDATE = r"""(?:step|iteration)['"]?[ \t:=]+\d"""
+
+_LEADING = re.compile(r"\W{0,40}(?:(?:step|iteration)[ \t:=]+|[Gg]lobal[ _]step[ :=]+|Step (?=\d+ ?/ ?\d))(\d{1,12})\b")
+_ANYWHERE = re.compile(r"""(?<![\w/])(?:global_|train/)?(?:step|iteration)['"]?[ \t:=]+(\d{1,12})\b(?!\.\d)""", re.I)
+_METRIC = re.compile(
+    r"""(?:loss|reward|grad.norm|entropy|score)[\w/]{0,30}['"]?[:= ] {0,20}(?:-?\d|-?nan|-?inf)""", re.I
+)
+# A model that reasons aloud writes "Step 1: add the two numbers".
+_PROSE = re.compile(r"[:.)]\** +(?:[A-Za-z']+,? ){3}")
+_NOT_DONE = re.compile(
+    r"\b(?:failed|timed out|raised|aborted|resum\w+|loading)\b(?![\w/]*['\"]?[:= ] ?\d)|\w(?:Error|Exception)\b"
+)
+
+
+def step_of(line: str) -> int | None:
+    """The number of the training step that this line of a log reports, or None for any other line."""
+    steps = (step_in(parse(part)) for part in reversed(line.rstrip("\r\n").split("\r")))
+    return next((step for step in steps if step is not None), None)
+
+
+def step_in(line: Line) -> int | None:
+    body = line.body
+    if line.level in ("warning", "error") or not ("tep" in body or "teration" in body):
+        return None
+    match = _LEADING.match(body) or (_METRIC.search(body) and _ANYWHERE.search(body, 0, 120))
+    if not match or _PROSE.match(body, match.end()) or _NOT_DONE.search(body) or body.startswith("relax: "):
+        return None
+    return int(match[1])

@@ -1,0 +1,53 @@
+"""Messages that say something about a job, but name no cause."""
+
+# The aftermath of a failure elsewhere. It shows that the job failed.
+CASCADE = r"""
+    Actor(?:Died|Unavailable)Error|RayActorError|RayTaskError|RaySystemError|OwnerDiedError|ObjectLostError
+    TaskCancelledError|ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError|BrokenProcessPool
+    The actor died|Exception raised in creation task|Caught \w+ in DataLoader worker|UnserializableException
+    Connection (?:closed|reset) by (?:remote )?peer|BrokenPipeError|\bEOFError|RemoteDisconnected|ServerDisconnected
+    RemoteProtocolError|httpx\.ReadError|HTTPStatusError|HTTPError: 5\d\d|ClientResponseError: 5\d\d|DistStoreError
+    Received sigquit from a child|Engine(?:Dead|Generate)Error|Engine ?core .*(?:failed|died)|WorkerProc .*failed
+    (?:Server|engine|scheduler|worker) (?:process )?(?:terminated|exited|died) unexpectedly|scheduler is dead
+    Max retries .*reached|failed after \d+ (?:retries|attempts)|Deploying application \S+ failed|DeploymentUnavailable
+    terminate called|Error executing job with overrides|driver shutting down|DataLoader worker .* exited unexpectedly
+"""
+
+# Alarming lines that healthy jobs print.
+HARMLESS = r"""
+    Ignore import error|metrics exporter agent|Failed to (?:export|publish|report) metrics|event aggregator
+    Unable to register cu\w+ factory|Could not (?:load dynamic library|find TensorRT)|computation placer already registered
+    destroy_process_group\(\) was not called|leaked (?:semaphore|shared_memory)|df: .*\.triton|compiler_compat/ld:
+    NCCL INFO|errno: 97 - Address family not supported|hostname of the client socket cannot be retrieved
+    pip's dependency resolver|KV cache pool is full|OVERFLOW! Rank|Compile with `?TORCH_USE_CUDA_DSA
+    Token indices sequence length is longer|Timeout during comparison|^wandb: (?:Network|ERROR)|Sending process \d+ closing
+"""
+
+# Settings, environments and traced commands, which hold any word at all.
+DUMP = r"""
+    ^\s*[\w.-]+ \.{3,} |^\++ \w|^(?:export|env:|declare -x) |^Running entrypoint for job|^(?-i:[A-Z][A-Z0-9_]+)=
+    ^(?:server_args=|args[:=] ?|arguments: )?(?:ServerArgs|Namespace)\(|^\s+['"][\w./]+['"]: |^\{'\w+': \{
+"""
+
+# The writer says that it carries on.
+SURVIVED = r"""
+    \bretry(?:ing)?\b[^=_]|\bretrying$|will (?:be )?(?:retr|restart)|try(?:ing)? (?:again in|another|the next|port)
+    \bcontinuing\b|\bignor(?:ed|ing)\b|\bskipp(?:ed|ing)\b|fall(?:ing|s)? ?back|non-?fatal|\bharmless\b|\brecovered\b
+    (?:scor|assign|return|sett?)ing .*\b(?:0|zero|default)\b|\brestarting\b|\bdisabling\b|will be disabled|\boptional\b
+"""
+GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"
+# Python prints these tracebacks, and carries on.
+IGNORED = r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---"
+
+# Python warnings aside, these are the warnings with which Ray passes on a failure.
+RAY_REPORT = r"has been marked dead|worker died or was killed|killed due to memory pressure|Raylet is terminated"
+
+MOVED_ON = r"Application '\S+' is ready|server is fired up|Resized to \d+ |succeeded (?:after|on) (?:attempt|retry|\d)"
+FINISHED = r"training (?:is |has )?(?:complete|finished|done)|finished training|Final validation metrics"
+
+JOB_STARTED = r"Job '\S+' submitted successfully"
+JOB_SUCCEEDED = r"Job '\S+' succeeded"
+JOB_FAILED = r"""
+    Job '\S+' failed|Job entrypoint command failed|relax: error: |srun: error: .*Exited with exit code
+    slurmstepd: error: .*CANCELLED
+"""

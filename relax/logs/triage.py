@@ -1,0 +1,134 @@
+"""Names the first cause of a job's failure from its log, in one pass and in bounded memory."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from relax.logs import skim
+from relax.logs.blocks import BLOCK, Blocks
+from relax.logs.causes import CAUSES, UNKNOWN
+from relax.logs.evidence import Evidence
+from relax.logs.findings import Weight
+from relax.logs.lines import parse, parse_all
+
+# After a notable line, this many more are read: other writers' lines may come between those of a traceback.
+_ATTENTION = 40
+_LONGEST_SHOWN = 2000
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    """A name from the table of causes, or `none` for a healthy log."""
+    line: str | None = None
+    line_number: int | None = None
+    """From 1, counting line feeds as `grep -n` does."""
+    actor: str | None = None
+    context: list[str] = field(default_factory=list)
+    """Lines of the same process around `line`, which is among them."""
+    advice: str | None = None
+    retryable: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class Triager:
+    """Reads a log as it grows. `diagnosis` may be asked for at any time, and reading goes on afterwards."""
+
+    def __init__(self) -> None:
+        self._blocks = Blocks()
+        self._evidence = Evidence()
+        self._repeats = skim.Repeats()
+        self._lines = 0
+        self._attention = 0
+        self._last: tuple[bytes, int] | None = None
+
+    def feed(self, data: bytes) -> None:
+        """Takes the next bytes of the log, cut anywhere."""
+        for start in range(0, len(data), BLOCK):
+            self._blocks.add(data[start : start + BLOCK])
+            if len(self._blocks) >= BLOCK:
+                self._read(self._blocks.take())
+
+    @property
+    def step(self) -> int | None:
+        """The last training step that the log has reported."""
+        self._read(self._blocks.take())
+        return self._evidence.step
+
+    def diagnosis(self, failed: bool = False, stalled_for: float | None = None) -> Diagnosis:
+        """The verdict so far.
+
+        `failed` says that the job is known to have failed, and `stalled_for` that it lives but has made no progress
+        for that many seconds. With either, the cause is never `none`.
+        """
+        self._read(self._blocks.take())
+        evidence, last = self._evidence, self._last
+        if (rest := self._blocks.rest()).strip():
+            evidence, last = copy.deepcopy(evidence), (rest, self._lines + 1)
+            for line in parse_all(rest):
+                evidence.read(line, self._lines + 1)
+        stalled = stalled_for is not None and not failed and evidence.outcome != "failed"
+        finding = evidence.first_cause(failed)
+        if finding and not (stalled and finding.cause is UNKNOWN and finding.weight <= Weight.CASCADE):
+            cause, context = finding.cause, [_shown(text) for text in finding.context]
+            text = _shown(finding.line.text)
+            return Diagnosis(cause.name, text, finding.number, finding.actor, context, cause.advice, cause.retryable)
+        if not (failed or stalled):
+            return Diagnosis("none")
+        cause, advice = UNKNOWN, "The job failed, but its log shows no error. `relax status` may say how it ended."
+        if stalled:
+            cause = CAUSES["stalled"]
+            since = "before its first step" if evidence.step is None else f"after step {evidence.step}"
+            advice = f"No progress for {stalled_for:.0f} s, {since}. {cause.advice}"
+        if last is None:
+            return Diagnosis(cause.name, advice=advice)
+        line = parse(last[0].decode(errors="replace").rstrip().rpartition("\r")[2])
+        return Diagnosis(cause.name, _shown(line.text), last[1], line.actor, [_shown(line.text)], advice)
+
+    def _read(self, block: bytes) -> None:
+        if not block:
+            return
+        first = self._lines + 1
+        self._lines += block.count(b"\n")
+        if end := len(block.rstrip()):
+            start = skim.line_at(block, end - 1)[0]
+            self._last = (block[start:end], self._lines + 1 - block.count(b"\n", start))
+        start = self._skip(block) if len(block) >= BLOCK // 2 else 0
+        number = first + block.count(b"\n", 0, start)
+        while start < len(block):
+            hit = start if self._attention else skim.NOTABLE.find(block, start)
+            if hit < 0:
+                break
+            begin, end = skim.line_at(block, hit)
+            number += block.count(b"\n", start, begin)
+            self._attention = max(0, self._attention - 1)
+            for line in parse_all(block[begin:end]):
+                if self._evidence.read(line, number):
+                    self._attention = _ATTENTION
+            start, number = end, number + 1
+
+    def _skip(self, block: bytes) -> int:
+        """How many bytes at the start of a large block cannot change the verdict."""
+        steps = skim.last_steps(block)
+        if self._evidence.outcome == "failed" or all(step == self._evidence.step for _, step in steps):
+            return len(block) if self._repeats.only(block) else 0
+        self._repeats.clear()
+        if start := skim.outlived(block, steps):
+            self._evidence.forget()
+        return start
+
+
+def triage(chunks: Iterable[bytes]) -> Diagnosis:
+    """The diagnosis of a whole log."""
+    triager = Triager()
+    for chunk in chunks:
+        triager.feed(chunk)
+    return triager.diagnosis()
+
+
+def _shown(text: str) -> str:
+    half = _LONGEST_SHOWN // 2
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} [...] {text[-half:]}"
