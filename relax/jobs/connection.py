@@ -12,8 +12,7 @@ from collections.abc import Iterator
 import psutil
 
 from relax.errors import RelaxError, UsageError
-from relax.jobs import auth, network, ownership, processes
-from relax.jobs.private import private_cluster
+from relax.jobs import auth, network, ownership, private, processes
 
 # In the metadata of our drivers, so that cleanup can tell without starting anything whether it has work to do.
 DRIVER_MARK = "relax_driver"
@@ -35,12 +34,13 @@ def connect(address: str | None, *, num_gpus: int | None = None) -> Iterator[Con
     with contextlib.ExitStack() as stack:
         stack.enter_context(processes.variables(network.without_proxy([])))
         if address == "local":
-            address = stack.enter_context(private_cluster(num_gpus))
+            address = stack.enter_context(private.private_cluster(num_gpus))
             connection = Connection(auth.find_token(), private=True)
         else:
             address, token = stack.enter_context(_existing_cluster(address))
             connection = Connection(token, private=False)
-        stack.enter_context(_driver(address))
+        # A submitted job has a runtime env already, and any key of ours could clash with it.
+        stack.enter_context(_driver(address, private.RUNTIME_ENV if connection.private else {}))
         stack.enter_context(processes.variables(ownership.owner_environment()))
         yield connection
 
@@ -72,16 +72,15 @@ def latest_local_address() -> str:
 
 
 @contextlib.contextmanager
-def _driver(address: str) -> Iterator[None]:
+def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
     import ray
 
     auth.reload_ray_auth()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            # No runtime env here: any key in it could clash with that of a submitted job.
             job = ray.job_config.JobConfig(metadata={DRIVER_MARK: "1"})
-            ray.init(address, job_config=job, logging_level=logging.WARNING)
+            ray.init(address, job_config=job, runtime_env=dict(runtime_env) or None, logging_level=logging.WARNING)
         except ConnectionError as error:
             raise RelaxError(f"could not join the Ray cluster at {address}: {error.__cause__ or error}") from None
         yield

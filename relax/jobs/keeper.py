@@ -29,22 +29,36 @@ VITAL = ("gcs_server", "raylet")
 
 
 def _start_private(spec: NodeSpec) -> Any:
-    from ray._private import utils
+    from ray import _raylet
+    from ray._private import services
     from ray._private.node import Node
+
+    start_process = services.start_ray_process
+
+    def without_agent(command: list[str], *others: Any, **options: Any) -> Any:
+        flag = "--dashboard_agent_command="
+        # The raylet lives only as long as its agent. This one waits on a pipe that the raylet holds.
+        command = [f'{flag}/bin/sh -c "read _"' if word.startswith(flag) else word for word in command]
+        with processes.variables({"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}):
+            return start_process(command, *others, **options)
 
     class Headless(Node):
         def start_api_server(self, **_: Any) -> None:
             """It serves the dashboard and usage statistics, and neither is wanted."""
 
-    # Told that the dashboard's packages are missing, Ray starts its agent without metrics or an HTTP server.
-    with mock.patch.object(utils, "get_dashboard_dependency_error", lambda: ImportError(), create=True):
-        parameters = _parameters(spec, temp_dir=spec.folder, include_dashboard=False, no_monitor=True)
-        return Headless(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        def start_raylet(self, *others: Any, **options: Any) -> None:
+            # Nor is the dashboard's agent, the slowest process to start. The raylet waits to hear its ports.
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                _raylet.persist_port(self._session_dir, self._node_id, getattr(_raylet, f"{port}_PORT_NAME"), -1)
+            with mock.patch.object(services, "start_ray_process", without_agent):
+                super().start_raylet(*others, **options)
+
+    parameters = _parameters(spec, include_dashboard=False, no_monitor=True)
+    return Headless(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
 
 
 def _start_head(spec: NodeSpec) -> Any:
     from ray._private.node import Node
-    from ray._private.utils import write_ray_address
 
     class Discreet(Node):
         def start_api_server(self, **options: Any) -> None:
@@ -61,9 +75,7 @@ def _start_head(spec: NodeSpec) -> Any:
         dashboard_port=spec.dashboard_port,
     )
     # `ray_init_cluster` has one effect: no report is sent to say that reports are off.
-    node = Discreet(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
-    write_ray_address(node.address, None)  # Where Ray's own commands look when given no address.
-    return node
+    return Discreet(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
 
 
 def _start_worker(spec: NodeSpec) -> Any:
@@ -78,7 +90,7 @@ def _parameters(spec: NodeSpec, **others: Any) -> Any:
     return RayParams(
         node_ip_address=spec.ip,
         node_name=spec.name or spec.ip,
-        num_cpus=spec.num_cpus,
+        temp_dir=spec.temp_dir,
         num_gpus=spec.num_gpus,
         dashboard_agent_listen_port=0,
         **others,
@@ -105,10 +117,10 @@ def _finish(spec: NodeSpec, node: Any, status: int) -> NoReturn:
     if spec.role == "private":
         shutil.rmtree(spec.folder, ignore_errors=True)
     elif spec.role == "head" and node is not None:
-        from ray._private.utils import read_ray_address
-
-        if read_ray_address(node.temp_dir) == node.address:
-            Path(node.temp_dir, "ray_current_cluster").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            pointer = Path(node.temp_dir, "ray_current_cluster")
+            if pointer.read_text() == node.address:
+                pointer.unlink()
     os._exit(status)  # Ray's exit hooks would wait for the processes that are now gone.
 
 
@@ -124,6 +136,8 @@ def main(spec: NodeSpec) -> NoReturn:
     os.dup2(2, 1)
     try:
         node = {"private": _start_private, "head": _start_head, "worker": _start_worker}[spec.role](spec)
+        # Where Ray's commands, and the jobs that it starts, look for their cluster.
+        Path(node.temp_dir, "ray_current_cluster").write_text(node.address)
         with answer:
             print(node.address, file=answer)
         _watch(node, spec)

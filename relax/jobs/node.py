@@ -15,12 +15,12 @@ from relax.errors import RelaxError
 class NodeSpec:
     role: Literal["private", "head", "worker"]
     ip: str
-    folder: str  # For the keeper's own files. A private node keeps Ray's here too, and removes it at the end.
+    folder: str  # For the keeper's own files. A private node removes it at the end.
     parent_pid: int | None  # The node ends when this process does. None: it runs until told to stop.
     head_address: str | None = None  # Of a worker.
     port: int = 0
     dashboard_port: int | None = None
-    num_cpus: int | None = None
+    temp_dir: str | None = None  # For Ray's files. None: its default.
     num_gpus: int | None = None
     name: str | None = None
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,16 @@ SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
 }
 
+RUNTIME_ENV = {"worker_process_setup_hook": f"{__name__}.listen_on_loopback"}
+
+
+def listen_on_loopback() -> None:
+    """Runs in each worker. A Serve replica opens a gRPC port on every interface, and has no setting for it."""
+    from grpc.aio._server import Server
+
+    add_port = Server.add_insecure_port
+    Server.add_insecure_port = lambda server, address: add_port(server, address.replace("[::]:", "127.0.0.1:"))
+
 
 @contextlib.contextmanager
 def private_cluster(num_gpus: int | None) -> Iterator[str]:
@@ -40,8 +51,9 @@ def private_cluster(num_gpus: int | None) -> Iterator[str]:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         token_file = Path(folder, "auth_token")
         auth.write_token(token_file, auth.new_token())
-        stack.enter_context(processes.variables(SETTINGS | {"RAY_AUTH_TOKEN_PATH": str(token_file)}))
-        keeper = Keeper(NodeSpec("private", "127.0.0.1", folder, os.getpid(), num_gpus=num_gpus))
+        collectives = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
+        stack.enter_context(processes.variables(SETTINGS | collectives | {"RAY_AUTH_TOKEN_PATH": str(token_file)}))
+        keeper = Keeper(NodeSpec("private", "127.0.0.1", folder, os.getpid(), temp_dir=folder, num_gpus=num_gpus))
         stack.callback(keeper.stop)
 
         from ray._private import ray_constants
