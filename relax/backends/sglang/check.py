@@ -1,0 +1,93 @@
+"""Preflight of the SGLang engine. It starts no server and imports neither torch nor SGLang."""
+
+from __future__ import annotations
+
+import subprocess
+from typing import TYPE_CHECKING
+
+from relax.backends.sglang.command import interpreter, passed_through
+from relax.config.settings import Settings
+from relax.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+OLDEST = (0, 5, 23)
+# Those whose checkpoints name an expert as weight sync does: mlp.experts.N.gate_proj, and so on.
+MOE_TYPES = ("qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe")
+
+_ASK_VERSION = "import importlib.metadata as m; print(next((d.version for d in m.distributions(name='sglang')), ''))"
+
+
+def check_sglang(
+    settings: Settings, num_gpus: int, *, installed: bool = True, config: PretrainedConfig | None = None
+) -> str:
+    """Describes an engine of `num_gpus` GPUs (0 for the CPU), or raises UsageError.
+
+    `installed=False` skips looking for SGLang, for a job that will run elsewhere. With the model's `config`, the model
+    is checked too.
+    """
+    flags = passed_through(settings)
+    if config is not None:
+        check_model(config, 1 if settings.sglang_urls else max(num_gpus, 1), flags)
+    if settings.sglang_urls:
+        return f"SGLang, attached to {', '.join(settings.sglang_urls)}"
+    for name in ("context-length", "max-total-tokens"):
+        limit = "".join(flags.get(name, []))
+        if limit.isdecimal() and int(limit) <= settings.rollout_max_response_len:
+            raise UsageError(
+                f"--sglang-{name} {limit} cannot hold a prompt and a response of "
+                f"--rollout-max-response-len {settings.rollout_max_response_len}."
+            )
+    where = f"{num_gpus} GPU{'s' * (num_gpus > 1)} an engine" if num_gpus else "on the CPU"
+    if not installed:
+        return f"SGLang, {where}"
+    device = "cuda" if num_gpus else "cpu"
+    return f"SGLang {installed_version(settings, device)} ({interpreter(settings, device)}), {where}"
+
+
+def installed_version(settings: Settings, device: str) -> str:
+    python = interpreter(settings, device)
+    try:
+        answer = subprocess.run([python, "-c", _ASK_VERSION], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise UsageError(f"--sglang-python {python} cannot be run: {error.strerror}.") from None
+    version = answer.stdout.strip() if answer.returncode == 0 else ""
+    if device == "cpu":
+        remedy = "For the CPU, run scripts/setup-sglang-cpu.sh"
+    else:
+        remedy = "Run pip install '.[sglang]' in the Relax checkout"
+    remedy += ", or name an interpreter that has it with --sglang-python."
+    if not version:
+        raise UsageError(f"--rollout-backend sglang needs SGLang, which {python} lacks. {remedy}")
+    release = tuple(int(part) for part in version.split(".")[:3] if part.isdecimal())
+    if (0, 0, 0) < release < OLDEST:  # A build from source calls itself 0.0.0.
+        raise UsageError(f"{python} has SGLang {version}, but Relax needs {'.'.join(map(str, OLDEST))}. {remedy}")
+    return version
+
+
+def check_model(config: PretrainedConfig, ranks: int, flags: dict[str, list[str]]) -> None:
+    text = config.get_text_config()
+    if getattr(text, "num_experts_per_tok", None) and text.model_type not in MOE_TYPES:
+        raise UsageError(
+            f"Relax cannot send the experts of a {text.model_type} model to SGLang, only those of "
+            f"{', '.join(MOE_TYPES)}. Use --rollout-backend torch."
+        )
+    if text.model_type == "qwen3_moe" and text.tie_word_embeddings:
+        raise UsageError(
+            "SGLang does not tie the embeddings of a qwen3_moe model, and would sample from an output layer that "
+            "was never loaded. Use --rollout-backend torch."
+        )
+    heads = text.num_attention_heads
+    groups = getattr(text, "num_key_value_heads", None) or heads
+    sizes = [size for size in range(1, heads + 1) if heads % size == 0 and not (groups % size and size % groups)]
+    # Under data-parallel attention, the heads are split among fewer ranks.
+    if ranks not in sizes and not flags.keys() & {
+        "enable-dp-attention",
+        "attn-dp-size",
+        "attention-data-parallel-size",
+    }:
+        raise UsageError(
+            f"--rollout-num-gpus-per-engine {ranks} does not divide the model's {heads} attention heads and "
+            f"{groups} key-value heads. These would: {', '.join(map(str, sizes))}."
+        )

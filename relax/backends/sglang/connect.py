@@ -1,0 +1,174 @@
+"""The two ways to have a server: start one, or attach to one that is running. They differ in how weights arrive."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import torch
+
+from relax.backends.models import model_folder
+from relax.backends.sglang import command, loader
+from relax.backends.sglang.check import check_model, installed_version
+from relax.backends.sglang.client import KEY_VARIABLE, Client, OwnClient, RefusedError, UnreachableError
+from relax.backends.sglang.server import Server
+from relax.backends.sync import Parcel, Receiver, describe_receiver
+from relax.backends.sync.collective import BroadcastParcel, Meeting
+from relax.backends.sync.disk import DiskParcel
+from relax.config.settings import Settings
+from relax.errors import RelaxError, UsageError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+logger = logging.getLogger(__name__)
+
+# A speculative draft model keeps its own weights, and the cache is flushed once, at the end.
+LOAD_OPTIONS: dict[str, Any] = {"selector": "target", "flush_cache": False}
+
+
+class Owned:
+    def __init__(self, settings: Settings, config: PretrainedConfig, num_gpus: int) -> None:
+        # GPUs that are only declared to Ray become ranks on the CPU.
+        self.receiver = replace(describe_receiver(settings, num_gpus), kind="sglang", ranks=max(num_gpus, 1))
+        device, ranks = self.receiver.device, self.receiver.ranks
+        check_model(config, ranks, command.passed_through(settings))
+        self._version = installed_version(settings, device)
+        self._timeout = settings.sglang_start_timeout
+        self.server = Server(
+            command.interpreter(settings, device),
+            command.server_flags(settings, model_folder(settings.hf_checkpoint), config, device, ranks),
+            command.server_environment(settings, device, ranks, torch.get_num_threads()),
+        )
+        self.client: Client = OwnClient(self.server)
+
+    async def open(self) -> dict[str, Any]:
+        """Waits for the server, and returns its description of itself."""
+        logger.info("starting SGLang %s", self._version)
+        probe, started = Client(self.server.url, None), time.monotonic()
+        while time.monotonic() - started < self._timeout:
+            self.server.raise_if_dead("while starting", grace=0.2)
+            with contextlib.suppress(UnreachableError, RefusedError):
+                await probe.get("/health", timeout=5)
+                break
+        else:
+            raise RelaxError(
+                f"The SGLang server was not ready within --sglang-start-timeout {self._timeout:g}. "
+                f"{self.server.last_lines()}"
+            )
+        logger.info("SGLang is ready after %.0f s", time.monotonic() - started)
+        self.server.echo = True
+        return await self.client.get("/server_info")
+
+    async def load(self, parcel: Parcel) -> None:
+        report = self.server.folder / "load-failure"
+        report.unlink(missing_ok=True)
+        await self.client.post(
+            "/update_weights_from_tensor",
+            serialized_named_tensors=[loader.wrap(parcel, report)] * self.receiver.ranks,
+            load_format=command.WEIGHT_LOADER,
+            **LOAD_OPTIONS,
+        )
+        if report.exists():
+            raise RelaxError(f"The SGLang server could not load weights: {report.read_text()}")
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.server.stop)
+
+
+class Attached:
+    """A stock server, which takes weights only in SGLang's own ways."""
+
+    def __init__(self, settings: Settings, config: PretrainedConfig, url: str) -> None:
+        check_model(config, 1, {})
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header.")
+        self.client = Client(url, key)
+        self.receiver = Receiver("sglang", None)
+        self._settings, self._config = settings, config
+        self._meeting: Meeting | None = None
+
+    async def open(self) -> dict[str, Any]:
+        try:
+            model, info = await self.client.get("/model_info"), await self.client.get("/server_info")
+        except (UnreachableError, RefusedError) as error:
+            raise UsageError(f"--sglang-urls: {error}") from None
+        if problem := self._problem(model, info):
+            raise UsageError(f"--sglang-urls: the server at {self.client.url} {problem}.")
+        self.receiver = Receiver("sglang", None, info["tp_size"], "cpu" if info["device"] == "cpu" else "cuda")
+        # A run that died may have left requests, or an open update.
+        await self.client.post("/abort_request", abort_all=True)
+        with contextlib.suppress(RefusedError):
+            await self.client.post("/end_weight_update")
+        return info
+
+    def _problem(self, model: Any, info: Any) -> str | None:
+        if not (isinstance(model, dict) and isinstance(info, dict) and "max_req_input_len" in info):
+            return "is not an SGLang server. Name the servers themselves, not a router"
+        if model.get("model_type") != self._config.model_type:
+            return f"serves a {model.get('model_type')} model, but --hf-checkpoint is a {self._config.model_type}"
+        if info["dp_size"] > 1 or info["pp_size"] > 1:
+            return "has a --dp-size or --pp-size above 1, so its weights cannot be updated"
+        if self._settings.use_rollout_routing_replay and not info["enable_return_routed_experts"]:
+            return "lacks --enable-return-routed-experts, which --use-rollout-routing-replay needs"
+        for name in ("quantization", "allow_auto_truncate", "preferred_sampling_params", "enable_watermark"):
+            if info.get(name):
+                return f"was started with --{name.replace('_', '-')}, so its log-probs would not be the trainer's"
+        return None
+
+    async def load(self, parcel: Parcel) -> None:
+        if isinstance(parcel, DiskParcel):
+            await self.client.post("/update_weights_from_disk", model_path=parcel.folder, flush_cache=False)
+            return
+        assert isinstance(parcel, BroadcastParcel), "the sender shares no memory with a receiver that has no host"
+        if parcel.meeting != self._meeting:
+            await self._join(parcel.meeting, parcel.first_rank)
+        await self.client.post(
+            "/update_weights_from_distributed",
+            names=[entry.name for entry in parcel.entries],
+            dtypes=[str(entry.dtype).removeprefix("torch.") for entry in parcel.entries],
+            shapes=[entry.shape for entry in parcel.entries],
+            group_name=parcel.meeting.name,
+            load_format="flattened_bucket",
+            **LOAD_OPTIONS,
+        )
+
+    async def _join(self, meeting: Meeting, first_rank: int) -> None:
+        if _is_loopback(meeting.address) and not _is_loopback(urlsplit(self.client.url).hostname or ""):
+            raise UsageError(
+                f"The SGLang server at {self.client.url} cannot reach a trainer that listens on loopback only. "
+                "Run on a Ray cluster, or use --weight-sync disk with a --run-dir that the server sees."
+            )
+        await self.close()
+        await self.client.post(
+            "/init_weights_update_group",
+            master_address=meeting.address,
+            master_port=meeting.port,
+            rank_offset=first_rank,
+            world_size=meeting.world_size,
+            group_name=meeting.name,
+            backend=meeting.backend,
+        )
+        self._meeting = meeting
+
+    async def close(self) -> None:
+        """Leaves the group, and leaves the server running."""
+        meeting, self._meeting = self._meeting, None
+        if meeting:
+            with contextlib.suppress(RelaxError):
+                await self.client.post("/destroy_weights_update_group", timeout=30, group_name=meeting.name)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

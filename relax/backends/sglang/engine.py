@@ -1,0 +1,161 @@
+"""The `Engine` protocol over one SGLang server."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from relax.backends.models import context_length, load_config
+from relax.backends.protocols import Completion, Request
+from relax.backends.sglang.connect import Attached, Owned
+from relax.backends.sglang.sampling import Call, Response, Served
+from relax.backends.sync import Parcel
+from relax.config.settings import Settings
+from relax.errors import RelaxError, UsageError
+
+logger = logging.getLogger(__name__)
+
+UNKNOWN = -1
+"""The version of an attached server until its first update, since it may hold an earlier run's weights."""
+
+
+class SGLangEngine:
+    """Starts a server and waits for it, or attaches to the one at `url`."""
+
+    def __init__(self, settings: Settings, num_gpus: int, url: str | None = None) -> None:
+        config = load_config(settings.hf_checkpoint, settings.trust_remote_code)
+        text, expert_shape = config.get_text_config(), None
+        if settings.use_rollout_routing_replay:
+            if not getattr(text, "num_experts_per_tok", None):
+                raise UsageError(f"--use-rollout-routing-replay needs experts, and {settings.hf_checkpoint} has none.")
+            expert_shape = text.num_hidden_layers, text.num_experts_per_tok
+        self.link = Attached(settings, config, url) if url else Owned(settings, config, num_gpus)
+        self._client = self.link.client
+        self._run = uuid.uuid4().hex[:8]
+        with ThreadPoolExecutor(1) as thread:  # This thread may already be running an event loop.
+            self._served = thread.submit(asyncio.run, self._open(UNKNOWN if url else 0, expert_shape)).result()
+        if self._served.longest_sequence < min(context_length(config) or 0, 2 * settings.rollout_max_response_len) - 2:
+            logger.warning("SGLang cuts a prompt and its response off at %d tokens", self._served.longest_sequence)
+        self.receiver = self.link.receiver
+        self._can_offload = settings.colocate and self.receiver.device == "cuda"
+        self._offloaded = self._loading = False
+        self._serving = asyncio.Event()
+        self._serving.set()
+        self._control = asyncio.Lock()
+        self._calls: dict[Call, asyncio.Task[list[list[Completion]]]] = {}
+        self._admitted: set[Call] = set()
+
+    async def _open(self, version: int, expert_shape: tuple[int, int] | None) -> Served:
+        try:
+            # SGLang refuses a prompt of this many tokens, and lets a sequence grow by four more.
+            limit = (await self.link.open())["max_req_input_len"]
+            return Served(version, await self._label(version), limit - 1, limit + 4, expert_shape)
+        except BaseException:
+            await self.link.close()
+            raise
+
+    async def _label(self, version: int) -> str:
+        label = f"relax-{self._run}-{version}"
+        await self._client.post("/update_weight_version", new_version=label, abort_all_requests=False)
+        return label
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        call = Call(self._client)
+        task = self._calls[call] = asyncio.create_task(self._run_call(call, requests))
+        task.add_done_callback(lambda _: self._forget(call))
+        try:
+            # The task outlives a cancelled caller until the server has let go, so that no update starts under it.
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            call.aborted.set()
+            raise
+
+    def _forget(self, call: Call) -> None:
+        self._admitted.discard(call)
+        if not (task := self._calls.pop(call)).cancelled():
+            task.exception()  # Marks it as seen, for when the caller has gone.
+
+    async def _run_call(self, call: Call, requests: Sequence[Request]) -> list[list[Completion]]:
+        while not (self._serving.is_set() or call.aborted.is_set()):
+            await _either(self._serving, call.aborted)
+        served = self._served
+        if call.aborted.is_set():
+            return [[Response(seed).completion(served.version) for seed in request.seeds] for request in requests]
+        if served.version == UNKNOWN:
+            raise RelaxError(f"The SGLang server at {self._client.url} has not been sent this run's weights yet.")
+        self._admitted.add(call)
+        return await call.run(requests, served)
+
+    async def abort(self) -> None:
+        calls = dict(self._calls)
+        for call in calls:
+            call.aborted.set()
+        if self._admitted:
+            await self._client.post("/abort_request", abort_all=True)
+        if calls:
+            await asyncio.wait(calls.values())
+
+    async def health(self) -> int:
+        served = self._served
+        label = (await self._client.get("/model_info"))["weight_version"]
+        if self._serving.is_set() and served is self._served:
+            served.confirm(label, self._client.url)
+            # The scheduler itself answers this. During an update it may be busy for long.
+            await self._client.get("/server_info")
+        return self._served.version
+
+    async def _drain(self) -> None:
+        self._serving.clear()
+        if self._admitted:
+            await asyncio.wait([self._calls[call] for call in self._admitted])
+
+    async def begin_update(self) -> None:
+        await self._drain()
+        async with self._control:
+            if not self._loading:
+                await self._client.post("/begin_weight_update", selector="target")
+                self._loading = True
+
+    async def load_weights(self, parcel: Parcel) -> None:
+        await self.link.load(parcel)
+
+    async def finish_update(self, version: int) -> None:
+        async with self._control:
+            if self._loading:
+                await self._client.post("/end_weight_update")
+                self._loading = False
+            await self._flush()
+            self._served = replace(self._served, version=version, label=await self._label(version))
+            self._serving.set()
+
+    async def _flush(self) -> None:
+        """Waits until the scheduler is idle, and drops the prefixes that it has cached."""
+        await self._client.post("/flush_cache?timeout=60")
+
+    async def offload(self) -> None:
+        if self._can_offload and not self._offloaded:
+            await self._drain()
+            await self._flush()  # A release ends a server that is not idle.
+            await self._client.post("/release_memory_occupation")
+            self._offloaded = True
+
+    async def onload(self) -> None:
+        if self._offloaded:
+            await self._client.post("/resume_memory_occupation")
+            self._offloaded = False
+
+    async def close(self) -> None:
+        for call in self._calls:
+            call.aborted.set()
+        if self._calls:
+            await asyncio.wait(self._calls.values(), timeout=10)
+        await self.link.close()
+
+
+async def _either(*events: asyncio.Event) -> None:
+    waits = [asyncio.create_task(event.wait()) for event in events]
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        wait.cancel()
