@@ -1,7 +1,8 @@
 """Finds what is going wrong in a run, from its recorded metrics."""
 
 from relax.config.doctor import Thresholds
+from relax.doctor.attach import attach
 from relax.doctor.diagnosis import diagnose
 from relax.doctor.findings import Diagnosis, Evidence, Finding, Severity
 
-__all__ = ["Diagnosis", "Evidence", "Finding", "Severity", "Thresholds", "diagnose"]
+__all__ = ["Diagnosis", "Evidence", "Finding", "Severity", "Thresholds", "attach", "diagnose"]

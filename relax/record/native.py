@@ -70,6 +70,9 @@ class NativeSource:
                     yield row
         self._damaged(layout.SAMPLES, damaged)
 
+    def sampled_steps(self) -> list[int]:
+        return sorted({step for step, _, _ in self._sample_places})
+
     @cached_property
     def _sample_places(self) -> list[tuple[int, int, int]]:
         """Step, line number and offset of each sample. The file can be gigabytes, so lines are parsed on demand."""

@@ -89,13 +89,19 @@ class RlprobeSource:
         return table.select([name for name in table.column_names if name != "rank"])
 
     def samples(self, steps: Container[int] | None) -> Iterator[Row]:
-        shards = sorted([*self.path.glob("samples/*.parquet"), *self.path.glob("rank-*/samples/*.parquet")])
         samples = []
-        for table in self._read(shards):
+        for table in self._read(self._shards()):
             wanted = [is_step(step) and (steps is None or step in steps) for step in table["step"].to_pylist()]
             table = table.select([name for name in table.column_names if name != "completion_token_ids"])
             samples += [_sample(row) for row in _rows(table.filter(pa.array(wanted, pa.bool_())))]
         return iter(sorted(samples, key=lambda sample: sample["step"]))
+
+    def sampled_steps(self) -> list[int]:
+        tables = self._read(self._shards(), ["step"])
+        return sorted({step for table in tables for step in table["step"].unique().to_pylist() if is_step(step)})
+
+    def _shards(self) -> list[Path]:
+        return sorted([*self.path.glob("samples/*.parquet"), *self.path.glob("rank-*/samples/*.parquet")])
 
     def events(self) -> list[Row]:
         events = []
@@ -110,10 +116,10 @@ class RlprobeSource:
                     self._complain(f"{path.relative_to(self.path)}: line {number} is damaged and left out")
         return sorted(events, key=lambda event: event["timestamp"])
 
-    def _read(self, files: list[Path]) -> Iterator[pa.Table]:
+    def _read(self, files: list[Path], columns: list[str] | None = None) -> Iterator[pa.Table]:
         for path in files:
             try:
-                table = pq.ParquetFile(path).read()
+                table = pq.ParquetFile(path).read(columns)
             except (pa.ArrowException, OSError):
                 self._complain(f"{path.relative_to(self.path)} is damaged and left out")
                 continue

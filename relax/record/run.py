@@ -108,6 +108,14 @@ class Run:
         except OSError as error:
             self._problems.setdefault(f"the samples cannot be read: {error.strerror}")
 
+    def sampled_steps(self) -> list[int]:
+        """The steps that have samples, in order."""
+        try:
+            return self._source.sampled_steps()
+        except OSError as error:
+            self._problems.setdefault(f"the samples cannot be read: {error.strerror}")
+            return []
+
     def events(self) -> list[Row]:
         """Each has `timestamp`, `kind`, `step` (or None) and its own details."""
         return self._source.events()

@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 # Escape sequences drive a terminal, and the bidirectional controls reorder what is around them.
@@ -45,3 +47,18 @@ def duration(seconds: float) -> str:
     if hours >= 48:
         return f"{hours // 24} d {hours % 24} h"
     return f"{hours} h {minute} min" if hours else f"{minute} min {second} s"
+
+
+def moment(timestamp: Any) -> str:
+    """Unix seconds as a date and time in UTC, since runs and their readers are in different zones."""
+    try:
+        return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%d %H:%M UTC")
+    except (TypeError, ValueError, OverflowError, OSError):
+        return "-"
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    """Aligned columns. Nothing is cut to the terminal's width, so the output can be piped."""
+    cells = [[" ".join(printable(cell).splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

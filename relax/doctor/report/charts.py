@@ -1,0 +1,110 @@
+"""The geometry of a chart. Positions are percentages of the plot, from its top left."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from relax.record.table import Column
+from relax.record.text import number
+
+MAX_POINTS = 240
+_SMOOTH_FROM = 30
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    logarithmic: bool = False
+
+    def place(self, values: Column | float) -> Column:
+        scaled = np.log10(np.maximum(values, 1e-300)) if self.logarithmic else np.asarray(values)
+        return (100 * (scaled - self.low) / (self.high - self.low)).round(2)
+
+    def ticks(self, most: int, whole: bool = False) -> list[tuple[float, str]]:
+        rough = (self.high - self.low) / most
+        power = 10.0 ** math.floor(math.log10(rough))
+        stride = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        stride = max(stride, 1) if whole or self.logarithmic else stride
+        marks = [i * stride for i in range(math.ceil(self.low / stride), math.floor(self.high / stride) + 1)]
+        values = [10.0**mark for mark in marks] if self.logarithmic else marks
+        return [(float(self.place(value)), _tick(value)) for value in values]
+
+
+def _tick(value: float) -> str:
+    if 1e4 <= abs(value) < 1e6:
+        return f"{value / 1000:g}k"
+    return f"{value:.5g}".replace("e-0", "e-").replace("e+0", "e")
+
+
+@dataclass(frozen=True)
+class Chart:
+    metric: str
+    last: str
+    line: str
+    """SVG points of the trend."""
+    spread: str
+    """SVG points of the values around it: a line through each, or on a long run the outline of their range."""
+    banded: bool
+    dotted: bool
+    y: Axis
+    infinite: list[float]
+    """Where the value was infinite."""
+    readings: list[tuple[float, float, str, str]]
+    """For the pointer: x, y, the step or steps, and the value."""
+
+
+def step_axis(steps: Column) -> Axis:
+    return Axis(float(steps[0]), float(max(steps[-1], steps[0] + 1))) if len(steps) else Axis(0, 1)
+
+
+def draw(metric: str, steps: Column, column: Column, x: Axis) -> Chart | None:
+    finite = np.isfinite(column)
+    if not finite.any():
+        return None
+    infinite = np.unique(x.place(steps[np.isinf(column)]).round()).tolist()
+    steps, values = steps[finite], column[finite].clip(-1e100, 1e100)
+    y = _value_axis(values)
+    banded = len(values) > 2 * MAX_POINTS
+    if banded:  # Each point stands for many steps. Their range is drawn too, so that no spike is averaged away.
+        starts = np.linspace(0, len(values), MAX_POINTS, endpoint=False).astype(int)
+        counts = np.diff(starts, append=len(values))
+        first, last = steps[starts], steps[starts + counts - 1]
+        xs = x.place((first + last) / 2)
+        shown = trend = np.add.reduceat(values, starts) / counts
+        outline = np.concatenate([np.maximum.reduceat(values, starts), np.minimum.reduceat(values, starts)[::-1]])
+        spread = _points(np.concatenate([xs, xs[::-1]]), y.place(outline))
+        labels = [f"steps {a:,.0f} to {b:,.0f}" for a, b in zip(first, last, strict=True)]
+    else:
+        xs, shown, trend = x.place(steps), values, _smooth(values)
+        spread = _points(xs, y.place(values)) if len(values) >= _SMOOTH_FROM else ""
+        labels = [f"step {step:,.0f}" for step in steps]
+    heights = (100 - y.place(shown)).round(2)
+    readings = list(zip(xs.tolist(), heights.tolist(), labels, map(number, shown.tolist()), strict=True))
+    line = _points(xs, y.place(trend))
+    return Chart(metric, number(float(values[-1])), line, spread, banded, len(values) <= 12, y, infinite, readings)
+
+
+def _value_axis(values: Column) -> Axis:
+    low, high = float(values.min()), float(values.max())
+    if low > 0 and high > 50 * np.median(values):  # A blow-up would flatten everything before it.
+        return Axis(math.log10(low) - 0.1, math.log10(high) + 0.1, logarithmic=True)
+    margin = (
+        0.08 * (high - low)
+        if high - low > max(1e-4 * abs(high), 1e-100)
+        else (0.5 * abs(high) if abs(high) > 1e-100 else 1.0)
+    )
+    return Axis(low - margin, high + margin)
+
+
+def _smooth(values: Column) -> Column:
+    """A centred mean, which unlike a trailing one leaves a change under its onset's mark."""
+    if len(values) < _SMOOTH_FROM:
+        return values
+    reach = max(1, len(values) // 60)
+    return np.array([values[max(0, i - reach) : i + reach + 1].mean() for i in range(len(values))])
+
+
+def _points(xs: Column, heights: Column) -> str:
+    return " ".join(f"{x:g},{100 - height:.1f}" for x, height in zip(xs, heights, strict=True))

@@ -1,0 +1,183 @@
+"""Gathers what the report shows, and fills the template."""
+
+import base64
+import hashlib
+import re
+import time
+from collections.abc import Iterable
+from importlib.resources import files
+from itertools import groupby
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from relax import __version__
+from relax.config.settings import Settings
+from relax.doctor.diagnosis import diagnose
+from relax.doctor.findings import Finding
+from relax.doctor.report.charts import Chart, draw, step_axis
+from relax.doctor.signatures import SIGNATURES
+from relax.record import Run, summary, text
+from relax.record.layout import Row, plain, strict
+
+MAX_SAMPLES = 3000
+MAX_SAMPLE_TEXT = 6_000_000
+MAX_FIELD = 8000
+MAX_EVENTS = 300
+
+# A metric goes under the first title whose pattern it matches, in the order of the patterns.
+_GROUPS = {
+    "Reward": ("reward_mean", r"eval\..*reward_mean", r"eval\..*", r"reward_component\..*", "reward_std", "pass@.*"),
+    "Policy": ("entropy_mean", "kl_mean", "clip_fraction", "logprob_gap_max", "staleness_mean"),
+    "Learning signal": ("zero_variance_group_frac", "adv_std", "reward_fault_frac", "value_loss", "value_expl.*"),
+    "Optimization": ("loss", "grad_norm", "lr", "weight_update_ratio"),
+    "Responses": ("completion_len_mean", "truncation_rate", "repetition_rate", "eos_rate"),
+}
+_TILES = {"reward_mean": "Reward", "entropy_mean": "Entropy", "kl_mean": "KL", "completion_len_mean": "Response tokens"}
+
+
+def render(run: Run, *, samples: bool = True) -> str:
+    """The report's HTML. Without `samples` it holds no prompt, response or label."""
+    diagnosis = diagnose(run)
+    steps = run.columns()["step"]
+    x = step_axis(steps)
+    columns = {name: values for name, values in run.columns().items() if name not in ("step", "timestamp")}
+    for name, vector in run.vectors().items():
+        columns |= {f"{name}.{i}": values for i, values in enumerate(vector.T[:32])}
+    charts = {name: chart for name, values in columns.items() if (chart := draw(name, steps, values, x))}
+    groups = {title: _matching(charts, patterns) for title, patterns in _GROUPS.items()}
+    timing = _matching(charts, ["step_time_s", "generation_time_s", "optimization_time_s", "sync_time_s"])
+    placed = {chart.metric for group in (*groups.values(), timing) for chart in group}
+    shown, left_out = _samples(run, diagnosis.findings) if samples else ([], False)
+    style, script = _asset("report.css"), _asset("report.js")
+    return _template().render(
+        run=run,
+        status=run.status,
+        model=summary.model_name(run),
+        progress=summary.progress(run),
+        tiles=_tiles(run),
+        diagnosis=diagnosis,
+        notes=list(dict.fromkeys([*diagnosis.notes, *run.problems])),
+        serious=[finding for finding in diagnosis.findings if finding.severity != "info"],
+        well_judged=len(diagnosis.not_judged) < 0.6 * len(SIGNATURES),
+        judged=len(SIGNATURES) - len(diagnosis.not_judged),
+        x=x,
+        charts=charts,
+        groups={title: group for title, group in groups.items() if group},
+        timing=timing,
+        other_charts=[chart for name, chart in charts.items() if name not in placed],
+        spent=summary.time_spent(run),
+        with_samples=samples,
+        samples_left_out=left_out,
+        events=run.events(),
+        max_events=MAX_EVENTS,
+        settings=_settings(run),
+        versions=summary.flat_settings(run.versions),
+        data={"samples": shown, "readings": {text.printable(name): chart.readings for name, chart in charts.items()}},
+        style=Markup(style),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        made=time.time(),
+        version=__version__,
+    )
+
+
+def _asset(name: str) -> str:
+    return files("relax.doctor.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
+    environment.filters |= {
+        "number": text.number,
+        "duration": text.duration,
+        "moment": text.moment,
+        "text": text.as_text,
+        "details": summary.event_details,
+        "sample": _sample,
+        "flags": _flags_as_code,
+    }
+    return environment.from_string(_asset("report.html"))
+
+
+def _flags_as_code(sentence: str) -> Markup:
+    pieces = re.split(r"(--[a-z][a-z0-9-]+)", sentence)
+    return Markup("").join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(pieces))
+
+
+def _matching(charts: dict[str, Chart], patterns: Iterable[str]) -> list[Chart]:
+    names = dict.fromkeys(name for pattern in patterns for name in charts if re.fullmatch(pattern, name))
+    return [charts[name] for name in names]
+
+
+def _tiles(run: Run) -> list[tuple[str, summary.Trend]]:
+    heldout = {name: f"Held out: {name[5:-12]}" for name in summary.heldout_rewards(run)[:2]}
+    titles = {"reward_mean": ""} | heldout | _TILES
+    return [(title, trend) for name, title in titles.items() if (trend := summary.trend(run, name))][:5]
+
+
+def _settings(run: Run) -> dict[str, Row]:
+    """For a run of ours, those that were chosen come apart from the many that were left alone."""
+    fields = Settings.model_fields
+    if "hf_checkpoint" not in run.settings:
+        return {"chosen": {}, "rest": summary.flat_settings(run.settings)}
+    usual = {
+        k: v
+        for k, v in run.settings.items()
+        if k in fields and v == plain(fields[k].get_default(call_default_factory=True))
+    }
+    chosen = {name: value for name, value in run.settings.items() if name not in usual}
+    return {"chosen": summary.flat_settings(chosen), "rest": summary.flat_settings(usual)}
+
+
+def _samples(run: Run, findings: list[Finding]) -> tuple[list[Row], bool]:
+    """As many as a file can carry, and whether any were left out. Onsets and ends come first, then an even spread."""
+    steps = np.array(run.sampled_steps())
+    if not len(steps):
+        return [], False
+    marks = [steps[0], steps[-1], *(finding.first_step for finding in findings)]
+    places = np.searchsorted(steps, marks).clip(max=len(steps) - 1).tolist()
+    probe = [_sample(sample) for sample in run.iter_samples({int(steps[i]) for i in places})] or [{}]
+    fit = min(MAX_SAMPLES, max(1, MAX_SAMPLE_TEXT * len(probe) // len(str(probe))))
+    per_step = -(-len(probe) // len(set(places)))
+    count = min(len(steps), max(fit // per_step, min(fit, 50)))
+    wanted = {int(steps[i]) for i in [*places, *np.linspace(0, len(steps) - 1, count).round().astype(int)]}
+    shown, left_out = [], len(wanted) < len(steps)
+    quota = max(per_step if count * per_step <= fit else 1, fit // len(wanted))
+    for _, same_step in groupby(run.iter_samples(wanted), key=lambda sample: sample["step"]):
+        group = list(map(_sample, same_step))
+        if len(group) > quota:  # From the worst to the best.
+            group.sort(key=lambda sample: -np.inf if sample["value"] is None else sample["value"])
+            group = [group[i] for i in np.linspace(0, len(group) - 1, quota).round().astype(int)]
+            left_out = True
+        shown += group
+    return shown, left_out
+
+
+def _sample(sample: Row) -> Row:
+    reward = sample.get("reward")
+    return {
+        "step": sample["step"],
+        "value": strict(reward) if isinstance(reward, int | float) else None,
+        "reward": text.number(reward),
+        "facts": summary.sample_facts(sample),
+        **{key: _shortened(sample.get(key)) for key in ("prompt", "response", "label")},
+    }
+
+
+def _shortened(value: Any) -> str:
+    """Both ends are kept: the answer, or the loop that a response fell into, is at the far one."""
+    whole = "" if value is None else text.as_text(value)
+    if len(whole) <= MAX_FIELD:
+        return whole
+    half = MAX_FIELD // 2
+    return f"{whole[:half]}\n[… {len(whole) - MAX_FIELD:,} characters left out …]\n{whole[-half:]}"
