@@ -3,11 +3,13 @@
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from relax.config.megatron_fixed import FixedMegatronSettings
 from relax.config.megatron_shape import ShapeSettings
 from relax.config.section import Words
+
+Recomputable = Literal["core_attn", "layernorm", "mlp", "moe", "moe_act"]
 
 
 class MegatronSettings(ShapeSettings, FixedMegatronSettings):
@@ -37,8 +39,8 @@ class MegatronSettings(ShapeSettings, FixedMegatronSettings):
     """Under full: every layer, in runs of --recompute-num-layers, or only that many layers of each stage."""
     recompute_num_layers: PositiveInt = 1
     """See --recompute-method."""
-    recompute_modules: Annotated[list[Literal["core_attn", "layernorm", "mlp", "moe", "moe_act"]], Words] = []
-    """What selective recomputes. Default: core_attn."""
+    recompute_modules: Annotated[list[Recomputable], Words] = Field(default=["core_attn"])
+    """What selective recomputes."""
     optimizer_cpu_offload: bool = False
     """Keep Adam's moments in host memory. It saves 8 bytes of GPU memory for each weight that a rank updates."""
     transformer_impl: Literal["auto", "transformer_engine", "local"] = "auto"

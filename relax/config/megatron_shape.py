@@ -1,4 +1,4 @@
-"""The shape flags of Megatron run scripts. The shape comes from config.json; those that are given must agree with it."""
+"""The shape flags of Megatron run scripts. The shape comes from config.json, and they must agree with it."""
 
 import ast
 from typing import Any

@@ -1,0 +1,160 @@
+"""Deals a batch out to the data-parallel ranks, and lays out each pass as one packed sequence."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from relax.backends import packing
+from relax.sample import Batch, Ints, Trajectory
+
+# Read by a rank that has run out of work while the peers that it exchanges tokens with have not.
+_FILLER = Trajectory(np.zeros(2, np.int64), np.ones(1, np.int64))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One context-parallel rank's part of one pass."""
+
+    members: list[int]
+    """Its trajectories, by their place in the batch. A filler has none."""
+    tokens: Ints
+    rows: Ints
+    """Which of `tokens` predict a target."""
+    labels: Ints
+    """The targets that they predict."""
+    slots: Ints
+    """The places of those among all of the members' targets."""
+    target_count: int
+    pack: packing.Pack
+    """What each of `tokens` attends to. Any that it lacks are padding. Under context parallelism, places past its
+    end stand for the tokens of all ranks, one rank after another."""
+    bounds: Ints | None
+    """Of the sequences, over all ranks, if they lie whole and end to end: Megatron's own packed format."""
+    experts: Ints | None
+    """For each of `tokens`, the experts to replay: [tokens, layers with experts, top k]."""
+
+
+@dataclass(frozen=True)
+class Packer:
+    share_prefixes: bool
+    multiple: int = 1
+    """A rank's number of tokens is padded to a multiple of this."""
+    cp: int = 1
+    cp_rank: int = 0
+    dp: int = 1
+    dp_rank: int = 0
+
+    def plan(self, batch: Batch, max_tokens: int, max_sequences: int | None) -> list[list[int]]:
+        """The members of each of this rank's passes. All ranks make the same number of passes, and at least one."""
+        sequences = packing.model_inputs(batch)
+        deal = _deal_by_prefix if self.share_prefixes else _deal_by_length
+        hands = deal(sequences, self.dp, max_tokens * self.cp, max_sequences) if batch else [[]] * self.dp
+        mine = hands[self.dp_rank]
+        return mine + [[]] * (max(1, *map(len, hands)) - len(mine))
+
+    def pack(self, batch: Batch, members: list[int], routing: tuple[int, int] | None = None) -> MicroBatch:
+        """`routing` is the number of layers with experts and the top k, if the engine's experts are to be replayed."""
+        trajectories = [batch[index] for index in members] or [_FILLER]
+        sequences = packing.model_inputs(trajectories)
+        bounds = None
+        if self.share_prefixes:
+            pack = packing.Pack.of(sequences)
+            paths, size = pack.paths, _round_up(len(pack.tokens), self.multiple)
+            held = np.arange(size)
+        else:
+            bounds = self._bounds(sequences)
+            paths = [start + np.arange(len(sequence)) for start, sequence in zip(bounds, sequences, strict=False)]
+            size, held = int(bounds[-1]), self._held(bounds, self.cp_rank)
+
+        places = np.concatenate(paths)
+        tokens = np.zeros(size, np.int64)
+        tokens[places] = np.concatenate(sequences)
+        if bounds is not None:
+            pack = self._end_to_end(bounds, tokens[held])
+        local = np.full(size, -1)
+        local[held] = np.arange(len(held))
+        rows = local[np.concatenate([path[t.targets - 1] for path, t in zip(paths, trajectories, strict=True)])]
+        labels = np.concatenate([t.tokens[t.targets] for t in trajectories]).astype(np.int64)
+        slots = np.flatnonzero(rows >= 0)
+
+        experts = None
+        if routing:
+            experts = np.broadcast_to(np.arange(routing[1], dtype=np.int32), (size, *routing)).copy()
+            for path, trajectory in zip(paths, trajectories, strict=True):
+                if trajectory.routed_experts is not None:
+                    experts[path] = trajectory.routed_experts[: len(path)]
+            experts = experts[held]
+        return MicroBatch(members, tokens[held], rows[slots], labels[slots], slots, len(rows), pack, bounds, experts)
+
+    def _bounds(self, sequences: list[Ints]) -> Ints:
+        """Padding joins the end of a sequence, where causal attention keeps it from every real token."""
+        chunks = 2 * self.cp if self.cp > 1 else 1
+        bounds = np.cumsum([0, *(_round_up(len(sequence), chunks) for sequence in sequences)])
+        bounds[-1] = _round_up(bounds[-1], chunks * self.multiple)
+        return bounds
+
+    def _runs(self, bounds: Ints, cp_rank: int) -> list[tuple[int, int, int]]:
+        """The runs of tokens that a rank holds: where the run's sequence starts, and where the run starts and stops.
+
+        This is Megatron's order. A sequence is cut into 2 x CP chunks, and each rank has an early and a late one,
+        which evens out the cost of causal attention.
+        """
+        chunks, mine = (2 * self.cp, (cp_rank, 2 * self.cp - 1 - cp_rank)) if self.cp > 1 else (1, (0,))
+        spans = [(start, (stop - start) // chunks) for start, stop in itertools.pairwise(bounds.tolist())]
+        return [(start, start + i * size, start + (i + 1) * size) for start, size in spans for i in mine]
+
+    def _held(self, bounds: Ints, cp_rank: int) -> Ints:
+        return np.concatenate([np.arange(start, stop) for _, start, stop in self._runs(bounds, cp_rank)])
+
+    def _end_to_end(self, bounds: Ints, tokens: Ints) -> packing.Pack:
+        """Each run is a tail, whose path leads through the earlier chunks of its sequence on every rank."""
+        gathered = len(tokens) + np.argsort(np.concatenate([self._held(bounds, rank) for rank in range(self.cp)]))
+        runs = self._runs(bounds, self.cp_rank)
+        own = np.split(np.arange(len(tokens)), np.cumsum([stop - start for _, start, stop in runs[:-1]], dtype=int))
+        return packing.Pack(
+            tokens,
+            np.concatenate([np.arange(start - first, stop - first) for first, start, stop in runs]),
+            [np.concatenate([gathered[first:start], tail]) for (first, start, _), tail in zip(runs, own, strict=True)],
+            [(index, len(tail)) for index, tail in enumerate(own)],
+        )
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _deal_by_prefix(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
+    """Cuts the prefix order into runs of equal work, which parts as few groups from their prompt as can be."""
+    if ranks == 1:
+        return [packing.split(sequences, budget, most)]
+    (order,) = packing.split(sequences, sum(map(len, sequences)))
+    added = dict(packing.Pack.of(sequences).tails)
+    work = np.array([added.get(index, 0) for index in order])
+    owners = np.minimum((np.cumsum(work) - work / 2) * ranks // work.sum(), ranks - 1)
+    hands = [np.array(order)[owners == rank].tolist() for rank in range(ranks)]
+    return [
+        [[hand[i] for i in members] for members in packing.split([sequences[i] for i in hand], budget, most)]
+        for hand in hands
+    ]
+
+
+def _deal_by_length(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
+    """Longest first, each sequence goes to the rank with the fewest tokens, and there to the first pass it fits."""
+    hands: list[list[list[int]]] = [[] for _ in range(ranks)]
+    sizes: list[list[int]] = [[] for _ in range(ranks)]
+    totals = [0] * ranks
+    for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
+        length, rank = len(sequences[index]), totals.index(min(totals))
+        passes, used = hands[rank], sizes[rank]
+        fits = (i for i, members in enumerate(passes) if used[i] + length <= budget and len(members) != most)
+        place = next(fits, len(passes))
+        if place == len(passes):
+            passes.append([])
+            used.append(0)
+        passes[place].append(index)
+        used[place] += length
+        totals[rank] += length
+    return hands

@@ -1,0 +1,155 @@
+"""Megatron's distributed optimizer, around torch's fused AdamW."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch.optim.adamw import adamw
+
+from relax.backends.megatron import core
+from relax.backends.megatron.mapping import Local
+from relax.config.settings import Settings
+
+Kind: TypeAlias = Literal["master", "exp_avg", "exp_avg_sq"]
+
+_LARGE = 1 << 16
+_SAMPLE_STRIDE = 251  # A prime, so that a sample does not fall in a few columns.
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The run of a flattened parameter that this data-parallel rank updates, in fp32."""
+
+    span: slice
+    main: torch.Tensor
+    """Megatron's handle on the master weights, to which it attaches the gradient."""
+    state: dict[Kind, torch.Tensor]
+    decays: bool
+
+
+class _AdamW:
+    """Stands inside the distributed optimizer, in place of whichever Adam Megatron found installed.
+
+    Those differ in where they count steps and when they make their state, so one's checkpoint would not resume under
+    another. This one is the same on every machine.
+    """
+
+    def __init__(self, settings: Settings, param_groups: list[dict[str, Any]]) -> None:
+        self.param_groups = param_groups
+        self.shards: list[Shard] = []
+        self.lr, self.steps_before = 0.0, 0
+        self._settings = settings
+
+    def step(self) -> None:
+        if self._settings.optimizer_cpu_offload:
+            bunches = [[shard] for shard in self.shards]
+        else:
+            bunches = [[shard for shard in self.shards if shard.decays == decays] for decays in (True, False)]
+        for shards in filter(None, bunches):
+            self._step(shards)
+
+    def _step(self, shards: list[Shard]) -> None:
+        settings, device = self._settings, shards[0].main.device
+        homes = [shard.state["exp_avg"] for shard in shards] + [shard.state["exp_avg_sq"] for shard in shards]
+        moments = [home.to(device, non_blocking=True) for home in homes]
+        adamw(
+            [shard.state["master"] for shard in shards],
+            [shard.main.grad for shard in shards],  # type: ignore[misc]
+            moments[: len(shards)],
+            moments[len(shards) :],
+            [],
+            list(torch.full((len(shards),), float(self.steps_before), device=device)),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            lr=self.lr,
+            beta1=settings.adam_beta1,
+            beta2=settings.adam_beta2,
+            eps=settings.adam_eps,
+            weight_decay=settings.weight_decay if shards[0].decays else 0.0,
+        )
+        for home, moment in zip(homes, moments, strict=True):
+            if home is not moment:
+                home.copy_(moment)
+
+
+class Optimizer:
+    def __init__(self, settings: Settings, model: core.DistributedDataParallel, local: list[Local]) -> None:
+        config = core.OptimizerConfig(
+            lr=settings.lr,
+            use_distributed_optimizer=True,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+        )
+        self._chain = core.get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
+        self._clip, self._device = settings.clip_grad, local[0].parameter.device
+        self._adams: list[_AdamW] = []
+        self.shards: dict[Local, Shard] = {}
+        self.steps = 0
+        by_parameter = {one.parameter: one for one in local}
+        # There is one for the experts and one for the rest. On a stage without experts, the first is a stub.
+        for part in (part for part in self._chain.chained_optimizers if not part.is_stub_optimizer):
+            part.optimizer = adam = _AdamW(settings, part.optimizer.param_groups)
+            self._adams.append(adam)
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                main, span = adam.param_groups[group]["params"][place], part._get_model_param_range_map(parameter)
+                state: dict[Kind, torch.Tensor] = {
+                    "master": main.detach(),
+                    "exp_avg": _zeros(main, settings.optimizer_cpu_offload),
+                    "exp_avg_sq": _zeros(main, settings.optimizer_cpu_offload),
+                }
+                shard = Shard(slice(span["param"].start, span["param"].end), main, state, parameter.dim() > 1)
+                adam.shards.append(shard)
+                self.shards[by_parameter[parameter]] = shard
+
+    @torch.no_grad()
+    def step(self, lr: float) -> tuple[float, float]:
+        """Returns the gradient's norm before clipping, and the size of the change relative to the weights."""
+        self._chain.prepare_grads()
+        norm = float(self._chain.get_grad_norm())
+        if not math.isfinite(norm):
+            return norm, 0.0
+        if self.shards and 0 < self._clip < norm + 1e-6:
+            gradients: Any = [shard.main.grad for shard in self.shards.values()]
+            torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
+        before = self._sample()
+        for adam in self._adams:
+            adam.lr, adam.steps_before = lr, self.steps
+        self._chain.step_with_ready_grads()
+        self.steps += 1
+        squares = torch.stack([(self._sample() - before).square().sum(), before.square().sum()])
+        dist.all_reduce(squares)
+        return norm, float((squares[0] / squares[1]).sqrt())
+
+    def _sample(self) -> torch.Tensor:
+        """Some of the master weights, each scaled to stand for those that were left out."""
+        samples = [torch.zeros(0, device=self._device)]
+        for local, shard in self.shards.items():
+            if not local.is_duplicate:
+                stride = _SAMPLE_STRIDE if local.parameter.numel() > _LARGE else 1
+                samples.append(shard.state["master"][::stride].double() * math.sqrt(stride))
+        return torch.cat(samples)
+
+    def restore(self, kind: Kind, values: Iterable[tuple[Local, torch.Tensor]]) -> None:
+        """Takes whole local parameters. The master weights also set the model's."""
+        for local, value in values:
+            if kind == "master":
+                local.parameter.data.copy_(value)
+            if shard := self.shards.get(local):
+                shard.state[kind].copy_(value.view(-1)[shard.span])
+
+    def expand(self, kind: Kind, local: Local) -> torch.Tensor | None:
+        """This rank's run of the state, in the parameter's shape, amid zeros."""
+        if local not in self.shards:
+            return None
+        shard = self.shards[local]
+        value = torch.zeros(local.parameter.shape, dtype=torch.float32, device=self._device)
+        value.view(-1)[shard.span] = shard.state[kind]
+        return value
+
+
+def _zeros(like: torch.Tensor, on_host: bool) -> torch.Tensor:
+    return torch.zeros(like.shape, dtype=torch.float32, device="cpu" if on_host else like.device)

@@ -1,0 +1,266 @@
+"""One rank of the Megatron trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from relax.algorithms.interface import Loss, LossInputs
+from relax.backends.megatron import core
+from relax.backends.megatron.architecture import Architecture
+from relax.backends.megatron.layout import Layout, check_layout, check_shape
+from relax.backends.megatron.mapping import Local, map_parameters
+from relax.backends.megatron.microbatch import MicroBatch, Packer
+from relax.backends.megatron.model import Model, uses_transformer_engine
+from relax.backends.megatron.offload import Parked
+from relax.backends.megatron.optimizer import Kind, Optimizer
+from relax.backends.megatron.replay import with_checked_routes
+from relax.backends.megatron.weights import Weights
+from relax.backends.models import load_config, model_folder
+from relax.backends.protocols import Rank, Update
+from relax.config.settings import Settings
+from relax.errors import RelaxError, UsageError
+from relax.sample import Batch, Floats
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINT_FORMAT = 1
+
+
+class MegatronTrainer:
+    """Implements `Trainer`. Megatron keeps its process groups in globals, so a process holds one layout."""
+
+    def __init__(self, settings: Settings, rank: Rank) -> None:
+        self._settings, self._device = settings, torch.device(rank.device)
+        self._folder = model_folder(settings.hf_checkpoint)
+        self._hf_config = load_config(settings.hf_checkpoint, settings.trust_remote_code)
+        check_shape(settings, self._hf_config)
+        description = check_layout(settings, self._hf_config, rank.world_size)
+        shape = Architecture.of(self._hf_config)
+        engine = uses_transformer_engine(settings, rank.device)
+
+        with _on_device(self._device):
+            _join(settings, rank, Layout.of(settings, shape, rank.world_size))
+            replay = settings.use_rollout_routing_replay and shape.experts > 0
+            self._policy = Model(settings, self._hf_config, rank.device, replay)
+            self._weights = Weights(map_parameters(self._policy), self._hf_config, self._device)
+            ddp = core.DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+            self._ddp = core.DistributedDataParallel(self._policy.config, ddp, self._policy)
+            self._optimizer = Optimizer(settings, self._ddp, self._weights.local)
+            self._reference = self._load_reference(rank) if settings.needs_reference else None
+        self._optimizer.restore("master", self._weights.read(self._folder))
+        self._parked: Parked | None = None
+        if rank.rank == 0:
+            logger.info("Megatron, %s layers, on %s", "Transformer Engine" if engine else "local", description)
+
+    def _load_reference(self, rank: Rank) -> Model:
+        name = self._settings.ref_load or self._settings.hf_checkpoint
+        hf_config = load_config(name, self._settings.trust_remote_code)
+        try:
+            check_layout(self._settings, hf_config, rank.world_size)
+        except UsageError as error:
+            raise UsageError(f"--ref-load {name}: {error}") from None
+        reference = Model(self._settings, hf_config, rank.device).requires_grad_(False)
+        for local, value in Weights(map_parameters(reference), hf_config, self._device).read(model_folder(name)):
+            local.parameter.data.copy_(value)
+        return reference
+
+    @torch.no_grad()
+    def log_probs(self, batch: Batch, *, reference: bool = False) -> list[Floats]:
+        model = self._reference if reference else self._policy
+        if model is None:
+            raise RelaxError("there is no reference model: one is loaded under --use-kl-loss or --kl-coef.")
+        budget = self._settings.log_probs_max_tokens_per_gpu or self._settings.max_tokens_per_gpu
+        return self._run(model, batch, None, budget)[1]
+
+    def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
+        total, log_probs, entropy = self._run(self._policy, batch, loss, self._settings.max_tokens_per_gpu)
+        grad_norm, ratio = self._optimizer.step(lr)
+        return Update(total, grad_norm, log_probs, entropy, ratio)
+
+    def _run(
+        self, model: Model, batch: Batch, loss: Loss | None, budget: int
+    ) -> tuple[float, list[Floats], list[Floats]]:
+        """Takes the batch through Megatron's schedule, and backward too if there is a loss."""
+        self.onload()
+        packer, routing = _packer(model), None
+        scored = [trajectory for trajectory in batch if len(trajectory.targets)]
+        if model.replay:
+            scored, routing = (
+                with_checked_routes(scored, model.shape),
+                (sum(model.shape.has_experts), model.shape.top_k),
+            )
+        plan = packer.plan(scored, budget, self._settings.samples_per_pass)
+        starts = np.cumsum([0, *(len(trajectory.targets) for trajectory in scored)])
+        # One rank speaks for each trajectory, so a sum over all ranks gives every rank every result.
+        scores, total = torch.zeros(2, starts[-1], device=self._device), torch.zeros((), device=self._device)
+        speaks = model.pg_collection.tp.rank() == 0 and packer.cp_rank == 0
+
+        def finish(part: MicroBatch, hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
+            log_probs, entropy = model.score(part, hidden, loss is not None and loss.differentiates_entropy)
+            share = log_probs[:0].sum()  # A filler's backward pass must still meet its peers' collectives.
+            if loss is not None and part.members:
+                share = share + loss(LossInputs.of([scored[i] for i in part.members], log_probs, entropy))
+            if speaks and part.members:
+                places = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in part.members])
+                scores[:, torch.from_numpy(places)] = torch.stack([log_probs, entropy]).detach()
+                total.add_(share.detach())
+            return share, 0, None
+
+        def forward(parts: Iterator[MicroBatch], wrapped: torch.nn.Module) -> tuple[torch.Tensor, Any]:
+            part = next(parts)
+            return wrapped(part), functools.partial(finish, part)
+
+        model.train(loss is not None)
+        if loss is not None:
+            self._ddp.zero_grad_buffer()
+        core.get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=(packer.pack(scored, members, routing) for members in plan),
+            model=[model if loss is None else self._ddp],
+            num_microbatches=len(plan),
+            seq_length=budget,
+            micro_batch_size=1,
+            forward_only=loss is None,
+        )
+        dist.all_reduce(scores)
+        dist.all_reduce(total)
+        ends = np.cumsum([len(trajectory.targets) for trajectory in batch], dtype=np.int64)
+        log_probs, entropy = (np.split(row, ends)[:-1] for row in scores.cpu().numpy())
+        return total.item(), log_probs, entropy
+
+    def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for whole in self._weights.wholes:
+            yield whole.name, self._weights.gather(whole, self._own_weight, self._policy.config.params_dtype)
+
+    def _own_weight(self, local: Local) -> torch.Tensor | None:
+        group = self._ddp.expt_dp_group if local.is_expert else self._ddp.dp_cp_group
+        if group.rank() > 0:
+            return None
+        return self._parked.copy_of(local.parameter) if self._parked else local.parameter.detach()
+
+    def save(self, folder: Path) -> None:
+        """All is stored whole and under Hugging Face's names, so any layout can load it."""
+        dtype, was_parked = self._policy.config.params_dtype, self._parked is not None
+        self.onload()
+        self._weights.write(folder / "model", self._own_weight, dtype)
+        kinds: list[Kind] = ["exp_avg", "exp_avg_sq"]
+        for kind in kinds if dtype == torch.float32 else ["master", *kinds]:
+            state = functools.partial(self._optimizer.expand, kind)
+            self._weights.write(folder / "optimizer" / kind, state, torch.float32)
+        if dist.get_rank() == 0:
+            config = copy.deepcopy(self._hf_config)
+            config.dtype = dtype
+            config.save_pretrained(folder / "model")
+            if (generation := self._folder / "generation_config.json").exists():
+                (folder / "model" / generation.name).write_bytes(generation.read_bytes())
+            stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
+            (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
+        dist.barrier()
+        if was_parked:
+            self.offload()
+
+    def load(self, folder: Path) -> None:
+        steps = _saved_steps(folder)
+        self.onload()
+        master = folder / "optimizer" / "master"
+        self._optimizer.restore("master", self._weights.read(master if master.exists() else folder / "model"))
+        self._optimizer.restore("exp_avg", self._weights.read(folder / "optimizer" / "exp_avg"))
+        self._optimizer.restore("exp_avg_sq", self._weights.read(folder / "optimizer" / "exp_avg_sq"))
+        self._optimizer.steps = steps
+
+    def offload(self) -> None:
+        if self._device.type != "cpu":
+            self._park()
+            torch.cuda.empty_cache()
+
+    def _park(self) -> None:
+        if self._parked is None:
+            weights = [*self._policy.parameters(), *(self._reference.parameters() if self._reference else ())]
+            state = [tensor for shard in self._optimizer.shards.values() for tensor in shard.state.values()]
+            self._parked = Parked(
+                keep=weights + [tensor for tensor in state if tensor.device == weights[0].device],
+                discard=[parameter.main_grad for parameter in self._policy.parameters()],
+            )
+
+    def onload(self) -> None:
+        if self._parked:
+            self._parked.restore()
+            self._parked = None
+
+
+@contextlib.contextmanager
+def _on_device(device: torch.device) -> Iterator[None]:
+    """The setting in which Megatron's objects are built."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # Advice on kernels that are optional.
+        if device.type == "cpu":
+            from relax.backends.megatron import cpu_shim
+
+            cpu_shim.install()
+            stack.enter_context(cpu_shim.building())
+        else:
+            torch.cuda.set_device(device.index or 0)
+        yield
+
+
+def _join(settings: Settings, rank: Rank, layout: Layout) -> None:
+    minutes = settings.distributed_timeout_minutes
+    if not dist.is_initialized():
+        timeout = timedelta(minutes=minutes)
+        store: dist.Store = dist.HashStore()
+        if rank.world_size > 1:
+            store = dist.TCPStore(rank.master_address, rank.master_port, rank.world_size, rank.rank == 0, timeout)
+        backend = "gloo" if rank.device == "cpu" else "nccl"
+        dist.init_process_group(backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout)
+    core.parallel_state.destroy_model_parallel()
+    core.parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        distributed_timeout_minutes=minutes,
+        create_gloo_process_groups=False,
+    )
+    core.tensor_parallel.model_parallel_cuda_manual_seed(settings.seed)
+
+
+def _packer(model: Model) -> Packer:
+    groups = model.pg_collection
+    # An engine may route one prompt differently for two of its samples, and each must be replayed as it was.
+    shares = model.config.transformer_impl == "local" and groups.cp.size() == 1 and not model.replay
+    return Packer(
+        share_prefixes=shares,
+        multiple=groups.tp.size() if model.config.sequence_parallel else 1,
+        cp=groups.cp.size(),
+        cp_rank=groups.cp.rank(),
+        dp=core.parallel_state.get_data_parallel_world_size(),
+        dp_rank=core.parallel_state.get_data_parallel_rank(),
+    )
+
+
+def _saved_steps(folder: Path) -> int:
+    file = folder / "optimizer" / "megatron.json"
+    if not file.exists():
+        raise UsageError(f"{folder} is not a checkpoint of --train-backend megatron: it lacks optimizer/{file.name}.")
+    try:
+        stamp = json.loads(file.read_bytes())
+        version, steps = stamp["format"], int(stamp["steps"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{file} is damaged: {error!r}") from None
+    if version != CHECKPOINT_FORMAT:
+        raise UsageError(f"{file} has format {version}, and this version of Relax reads {CHECKPOINT_FORMAT}.")
+    return steps

@@ -1,0 +1,118 @@
+"""Runs a function on every rank of a Megatron trainer, each in a process of its own."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+from multiprocessing.connection import wait
+
+from relax.backends.megatron.environment import environment
+from relax.backends.protocols import Rank
+from relax.config.settings import Settings
+
+# The ranks are forked from one clean process that has imported these, which takes longer than most tests.
+PRELOADED = [
+    "relax.backends.megatron.trainer",
+    "relax.backends.megatron.cpu_shim",
+    "torch._dynamo",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3", "qwen3_moe")),
+]
+
+
+def _serve(pipe, work, arguments, settings, rank):
+    os.environ.update(environment(settings), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    try:
+        import torch
+
+        from relax.backends.megatron.trainer import MegatronTrainer
+
+        torch.set_num_threads(1)
+        outcome = work(MegatronTrainer(settings, rank), *arguments)
+    except Exception as error:
+        outcome = error
+        error.add_note(traceback.format_exc())
+    pipe.send_bytes(pickle.dumps(outcome))  # Plain pickle copies tensors; the pipe's own would share them.
+    pipe.recv()
+
+
+def on_ranks(work, *arguments, ranks=None, gpus=False, **options):
+    """Returns what `work(trainer, *arguments)` gave on each rank, or raises the first failure."""
+    settings = Settings(**options)
+    ranks = ranks or settings.model_parallel_ranks
+    context = multiprocessing.get_context("spawn" if gpus else "forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    pipes, processes, results = [], [], {}
+    try:
+        for index in range(ranks):
+            ours, theirs = context.Pipe()
+            rank = Rank(index, ranks, "127.0.0.1", port, f"cuda:{index}" if gpus else "cpu")
+            process = context.Process(target=_serve, args=(theirs, work, arguments, settings, rank), daemon=True)
+            process.start()
+            theirs.close()
+            pipes.append(ours)
+            processes.append(process)
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, timeout=300)
+            assert ready, "the ranks are stuck"
+            for pipe in ready:
+                results[pipe] = pickle.loads(pipe.recv_bytes())
+                if isinstance(results[pipe], Exception):
+                    raise results[pipe]
+        return [results[pipe] for pipe in pipes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def layout(tp=1, pp=1, cp=1, ep=1, etp=None, **others):
+    return {
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": pp,
+        "context_parallel_size": cp,
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": etp,
+        **others,
+    }
+
+
+# What the ranks do. It lives here because they import it by name, and a test module would bring pytest along.
+
+
+def weights(trainer):
+    return {name: tensor.to("cpu", copy=True) for name, tensor in trainer.named_weights()}
+
+
+def calls(trainer, steps):
+    """A step is a function of this module, or a method's name and its arguments, with a dict for any by keyword."""
+
+    def call(name, *arguments):
+        keywords = arguments[-1] if arguments and isinstance(arguments[-1], dict) else {}
+        return getattr(trainer, name)(*arguments[: len(arguments) - bool(keywords)], **keywords)
+
+    return [step(trainer) if callable(step) else call(*step) for step in steps]
+
+
+def weights_while_offloaded(trainer):
+    """On the CPU `offload` has nothing to gain and does nothing, so this goes through what it does on a GPU."""
+    trainer._park()
+    held = sum(
+        p.untyped_storage().nbytes() + p.main_grad.untyped_storage().nbytes() for p in trainer._policy.parameters()
+    )
+    return held, weights(trainer)
+
+
+def use_small_shards(trainer):
+    from relax.backends.megatron import weights
+
+    weights.SHARD_BYTES = 100_000
+
+
+def tokens_computed(trainer, batch):
+    counts = []
+    trainer._policy.decoder.register_forward_hook(lambda module, inputs, hidden: counts.append(len(hidden)))
+    trainer.log_probs(batch)
+    return sum(counts)

@@ -1,0 +1,93 @@
+"""Hugging Face to Megatron and back."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from relax.errors import UsageError
+from tests.backends.megatron.expected import distance, run
+from tests.backends.megatron.ranks import layout, use_small_shards, weights
+from tests.backends.torch.helpers import padded_scores, random_batch, stock_model
+
+
+def stored(folder):
+    return {name: t for file in Path(folder).glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def stock_weights(folder):
+    return {name: parameter.detach() for name, parameter in stock_model(folder).named_parameters()}
+
+
+def bits(tensors):
+    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", layout(tp=2, pp=2)),
+        ("qwen2", layout(tp=2)),
+        ("qwen3", layout(cp=2)),
+        ("moe", layout(tp=2, ep=2)),
+        ("square", layout(tp=2)),
+    ],
+)
+def test_there_and_back_is_bit_exact_and_scores_alike(models, tmp_path, name, options):
+    """A transpose lost in both directions would survive the round trip, so the scores are compared too."""
+    batch = random_batch()
+    results = run(models(name), [use_small_shards, ("save", tmp_path), weights, ("log_probs", batch)], **options)
+    expected = torch.cat(padded_scores(stock_model(models(name)), batch, 0.7)[0]).detach()
+    for *_, found, log_probs in results:
+        assert list(bits(found).items()) == list(bits(stock_weights(models(name))).items())
+        np.testing.assert_allclose(np.concatenate(log_probs), expected, atol=2e-5)
+    assert len(list((tmp_path / "model").glob("*.safetensors"))) > 3
+    assert bits(stored(tmp_path / "model")) == bits(stored(models(name)))
+    exported = torch.cat(padded_scores(stock_model(tmp_path / "model"), batch, 0.7)[0]).detach()
+    assert torch.equal(exported, expected)
+
+
+def test_bfloat16_comes_back_as_it_went_in(models, tmp_path):
+    model = stock_model(models("qwen2")).to(torch.bfloat16)
+    model.model.norm.weight.data[0] = -0.0  # Adding zeros to it as a number would lose its sign.
+    model.save_pretrained(tmp_path / "source", max_shard_size="50KB")
+    run(str(tmp_path / "source"), [("save", tmp_path)], dtype="bfloat16", **layout(tp=2))
+    assert bits(stored(tmp_path / "model")) == bits(stored(tmp_path / "source"))
+    assert json.loads((tmp_path / "model" / "config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_fused_experts_in_a_pickle_with_only_the_head_of_the_tied_pair(models, tmp_path):
+    expected = stock_weights(models("mixed"))
+    shutil.copy(Path(models("mixed")) / "config.json", tmp_path)
+    torch.save(
+        {n.replace("model.embed_tokens", "lm_head"): t for n, t in expected.items()}, tmp_path / "pytorch_model.bin"
+    )
+    assert distance(run(str(tmp_path), [weights], **layout(ep=2))[1][0], expected) == 0
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "lack the tensor model.norm.weight"),
+        (
+            lambda tensors: tensors.update({"model.embed_tokens.weight": torch.zeros(300, 64)}),
+            r"model.embed_tokens.weight has shape \[300, 64\], but the model's is \[258, 64\]",
+        ),
+        (None, "cannot read the weights in .*model.safetensors"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(models, tmp_path, damage, message):
+    shutil.copytree(models("llama"), tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "model.safetensors"
+    if damage:
+        tensors = stored(models("llama"))
+        damage(tensors)
+        save_file(tensors, file)
+    else:
+        file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(UsageError, match=message):
+        run(str(tmp_path), [])
