@@ -2,7 +2,7 @@
 
 from relax.logs import signals
 from relax.logs.causes import CAUSES, UNKNOWN
-from relax.logs.findings import Finding, Weight, Writer, classify
+from relax.logs.findings import Finding, Weight, Writer, classify, classify_exception
 from relax.logs.lines import Line
 from relax.logs.patterns import AnyOf, FirstOf
 from relax.logs.progress import step_in
@@ -46,7 +46,7 @@ class Evidence:
             self._progress(step, line, number)
             return False
         writer = self._writer(line)
-        quoted, since = writer.quote.read(line, number)
+        quoted, since = writer.quote.read(line, number, writer.in_traceback)
         if since is not None:
             self._findings = [f for f in self._findings if f.number < since or f.line.writer != line.writer]
             writer.in_traceback, writer.last = False, None
@@ -55,7 +55,7 @@ class Evidence:
         finding = writer.read(line, number)
         event = _EVENT(line.body)
         if event == "failed":
-            finding = self._failed(finding, writer, line, number)
+            finding = self._failed(writer, line, number)
         elif event and not (finding and finding.weight >= Weight.CASCADE):
             self._passed(event)
         if finding:
@@ -69,26 +69,25 @@ class Evidence:
     def first_cause(self, failed: bool) -> Finding | None:
         """The finding that explains the rest, or None for a job that is well. `failed` says that it is not."""
         failed = failed or self.outcome == "failed"
-        fresh = [f for f in self._findings if f.steps_after <= f.ends_driver]
+        fresh = [f for f in self._findings if f.steps_after <= f.ends_driver and not f.withdrawn]
         if self.outcome in ("succeeded", "finished") and not failed:
             least = Weight.GUESS if self.outcome == "finished" else Weight.SIGN + 1
             fresh = [f for f in fresh if f.weight >= least or (f.cause.name == "nan_loss" and f.weight >= Weight.WAIT)]
         if not failed and all(f.weight < Weight.WAIT for f in fresh):
             return None
         # What comes after the driver's own error is the noise of shutting down.
-        death = next((f for f in fresh if f.ends_driver and f.weight >= Weight.SYMPTOM), None)
-        if death and death.weight > Weight.SYMPTOM:
+        if death := next((f for f in fresh if f.ends_driver and f.weight > Weight.SYMPTOM), None):
             fresh = [f for f in fresh if f.number <= death.number or f.ends_driver]
-        best = max(fresh, key=lambda f: (f.weight, -f.number), default=None)
-        if best is None or best.weight <= Weight.SYMPTOM:
+        best = max(filter(_can_explain, fresh), key=_rank, default=None)
+        if best is None or best.weight < Weight.SYMPTOM or (best.weight == Weight.SYMPTOM and not best.raised):
+            # Nothing new explains it, so the job may have taken one more step after the blow.
             older = (f for f in self._findings if f.weight == Weight.SIGN and f.steps_after == 1)
-            if best is None or best.weight < Weight.SYMPTOM or best.cause is not UNKNOWN:
-                best = next(older, best)
+            best = next((f for f in older if not f.cause.often_benign), best)
         if best is None:
             return None
-        if best.weight <= Weight.OMEN and "unknown" not in best.cause.explains:
-            best = Finding(UNKNOWN, best.weight, best.line, best.number, best.actor, best.context)
-        return next((f for f in fresh if f.number < best.number and _leads_to(f, best)), None) or best
+        # Ray reports a lost node or a kill for memory only after the survivors have noticed it.
+        best = next((f for f in fresh if f.weight == Weight.SIGN and best.cause.name in f.cause.explains), best)
+        return next((f for f in fresh if f.number < best.number and _leads_to(f, best)), best)
 
     def _writer(self, line: Line) -> Writer:
         if line.writer not in self._writers:
@@ -108,11 +107,12 @@ class Evidence:
             finding.steps_after += 1
         self._findings = [f for f in self._findings if f.steps_after < STEPS_TO_FORGET]
 
-    def _failed(self, finding: Finding | None, writer: Writer, line: Line, number: int) -> Finding:
+    def _failed(self, writer: Writer, line: Line, number: int) -> Finding:
         self.outcome = "failed"
         own = line.body.startswith("relax: error: ")
-        cause, weight = classify(line.body) or (UNKNOWN, Weight.SYMPTOM if own else Weight.CASCADE)
-        writer.last = Finding(cause, max(weight, Weight.CASCADE), line, number, line.actor, list(writer.recent), own)
+        cause, weight = classify_exception(line.body, []) if own else classify(line.body) or (UNKNOWN, Weight.CASCADE)
+        writer.last = Finding(cause, max(weight, Weight.CASCADE), line, number, line.actor, list(writer.recent))
+        writer.last.ends_driver = writer.last.raised = own
         writer.lines_after, writer.handled = 0, False
         return writer.last
 
@@ -126,9 +126,19 @@ class Evidence:
             self.outcome = event
 
     def _keep(self, finding: Finding) -> None:
-        kind = (finding.cause, finding.weight, finding.ends_driver, 0)
-        if sum((f.cause, f.weight, f.ends_driver, f.steps_after) == kind for f in self._findings) < _PER_KIND:
+        self._findings = [f for f in self._findings if not f.withdrawn]
+        kind = (finding.cause, finding.weight, finding.raised, finding.ends_driver, 0)
+        if sum((f.cause, f.weight, f.raised, f.ends_driver, f.steps_after) == kind for f in self._findings) < _PER_KIND:
             self._findings.append(finding)
+
+
+def _can_explain(finding: Finding) -> bool:
+    return finding.weight != Weight.OMEN or finding.raised or "unknown" in finding.cause.explains
+
+
+def _rank(finding: Finding) -> tuple[int, bool, int]:
+    """The weightiest first, and then the earliest. Of the aftermath, an exception says the most."""
+    return finding.weight, finding.raised and finding.weight == Weight.CASCADE, -finding.number
 
 
 def _leads_to(earlier: Finding, later: Finding) -> bool:
@@ -136,11 +146,11 @@ def _leads_to(earlier: Finding, later: Finding) -> bool:
         return False
     if later.cause is UNKNOWN:
         # An exception with a message of its own is no bare death.
-        return later.weight <= Weight.CASCADE and "unknown" in earlier.cause.explains
-    if earlier.cause is later.cause:
-        return earlier.weight >= Weight.SYMPTOM or "unknown" in earlier.cause.explains
-    if earlier.weight >= Weight.SYMPTOM and earlier.line.writer == later.line.writer:
-        # One process: its crash or its failing clean-up comes of what it raised first.
-        if later.cause.name == "native_crash" or later.weight == Weight.GUESS:
-            return True
-    return later.cause.name in earlier.cause.explains
+        return later.weight <= Weight.CASCADE and _can_explain(earlier)
+    if earlier.weight == Weight.OMEN and "unknown" not in earlier.cause.explains:
+        return False
+    # In one process, a crash or a failing clean-up comes of what was raised first.
+    raised_there = earlier.raised and earlier.weight >= Weight.SYMPTOM and earlier.line.writer == later.line.writer
+    if raised_there and (later.cause.name == "native_crash" or later.weight == Weight.GUESS):
+        return True
+    return later.cause is earlier.cause or later.cause.name in earlier.cause.explains

@@ -34,6 +34,9 @@ class Finding:
     context: list[str]
     ends_driver: bool = False
     """Whether the driver died of it."""
+    raised: bool = False
+    """Whether it is an exception, and not just a message."""
+    withdrawn: bool = False
     steps_after: int = 0
 
 
@@ -52,6 +55,7 @@ _CASCADE = AnyOf(signals.CASCADE)
 _INNOCENT = AnyOf(signals.HARMLESS, signals.DUMP)
 _SURVIVED = AnyOf(signals.SURVIVED)
 _GAVE_UP = AnyOf(signals.GAVE_UP)
+_ALARMED = AnyOf(signals.ALARMED)
 _IGNORED = AnyOf(signals.IGNORED)
 _RAY_REPORT = AnyOf(signals.RAY_REPORT)
 
@@ -62,6 +66,7 @@ _ANY_EXCEPTION = re.compile(r"(?:[a-z_][\w.]*\.\w+|[A-Z]\w+)(?:\(\w+\))?(?::|$)"
 _STOPPED = re.compile(r"KeyboardInterrupt|SystemExit|GeneratorExit|[\w.]*\bCancelledError")
 _REMOTE = re.compile(r"\bray::([\w:]+)[\w.<>]*\(\) \(pid=(\d+)(, ip=[\w.:]+)?")
 _DIED = re.compile(r"\s*(class_name|pid|ip): (\S+)$")
+_STACK_DUMP = re.compile(r'", line \d+ in ')  # faulthandler's frames lack the comma, and no exception follows them.
 _MAIN = re.compile(r"in (?:<module>|_run_module_as_main)$")
 _LAST_ATTEMPT = re.compile(r"(?:attempt|retry|try) (\d+) ?(?:/|of) ?\1\b", re.IGNORECASE)
 # Ray lists what may have killed a worker. The list is the same whatever did.
@@ -75,6 +80,16 @@ def classify(text: str) -> tuple[Cause, Weight] | None:
     return _MATCH(_SPECULATION.sub("", text)) or ((UNKNOWN, Weight.CASCADE) if _CASCADE(text) else None)
 
 
+def classify_exception(message: str, frames: list[str]) -> tuple[Cause, Weight]:
+    """What an exception says by its words or, failing those, by its type and the place that raised it."""
+    found = classify(message)
+    if found and found[1] >= Weight.CASCADE:
+        return found
+    place = f"{message.replace('@', ' ')} @ {' '.join(frames[-1:])} @ {' '.join(frames[:-1])}"
+    guess = found[0] if found else _GUESS(place)
+    return (guess, Weight.GUESS) if guess else (UNKNOWN, Weight.SYMPTOM)
+
+
 def is_innocent(line: Line) -> bool:
     return _INNOCENT(line.body)
 
@@ -86,6 +101,10 @@ class Writer:
     quote: Quote = field(default_factory=Quote)
     recent: deque[str] = field(default_factory=lambda: deque(maxlen=_BEFORE))
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=12))
+    statement: tuple[Line, int] | None = None
+    """The `assert` in the innermost frame, and its line number."""
+    header: Finding | None = None
+    """Stands in for the exception until that comes, since the log may end first."""
     in_traceback: bool = False
     remote: str | None = None
     """The actor that the traceback came from, if Ray passed it on."""
@@ -115,21 +134,23 @@ class Writer:
         body = line.body
         if TRACEBACK.search(body) and "\\n" not in body:
             return self._open(line, number)
-        if FRAME.match(body):
+        if FRAME.match(body) and not _STACK_DUMP.search(body):
             if not self.frames or not self.in_traceback:
                 self.frames.clear()
                 self.uncaught = self.uncaught or (line.actor is None and _MAIN.search(body) is not None)
-            self.in_traceback, self.last = True, None
+            self.in_traceback, self.last, self.statement = True, None, None
             self.frames.append(body.strip())
             return None
         message = body.lstrip(" |") if body.lstrip().startswith("|") else body
         if self.in_traceback and message[:1] in " \t" and not EXCEPTION.match(message.lstrip()):
+            if body.lstrip().startswith("assert "):
+                self.statement = (line, number)
             if self.frames:
                 self.frames[-1] = f"{self.frames[-1]} {body.strip()}"[:600]
             return None
         message = message.strip()
         if EXCEPTION.match(message) or (
-            self.in_traceback and _ANY_EXCEPTION.match(message) and not line.level == "info"
+            self.in_traceback and _ANY_EXCEPTION.match(message) and line.level != "info"
         ):
             return self._exception(line, number, message)
         if message.startswith(("During handling of the above", "The above exception was")):
@@ -142,30 +163,39 @@ class Writer:
         remote = _REMOTE.search(body)
         if remote:
             self.remote = f"{remote[1]} pid={remote[2]}{remote[3] or ''}"
-        elif not self.in_traceback:
+        elif not self.in_traceback and not body.startswith("Original "):
             self.remote = None
         if line.level in ("info", "warning") or self._says_it_survives(line):
             self.handled = True
+        elif "raised in its creation task" in body:
+            self.uncaught = True
         self.in_traceback, self.last = True, None
         self.frames.clear()
-        # This stands in for the exception, should the log end before it.
-        return self._finding(line, number, UNKNOWN, self._lessened(Weight.CASCADE))
+        self._withdraw_header()
+        self.header = self._finding(line, number, UNKNOWN, self._lessened(Weight.CASCADE))
+        return self.header
+
+    def _withdraw_header(self) -> None:
+        if self.header:
+            self.header.withdrawn, self.header = True, None
 
     def _exception(self, line: Line, number: int, message: str) -> Finding | None:
         traced = self.in_traceback
         frames = list(self.frames) if traced else []
         self.in_traceback = False
+        self._withdraw_header()
         if _STOPPED.match(message):
             return self._finding(line, number, UNKNOWN, Weight.REMARK)
-        cause, weight = classify(message) or (UNKNOWN, None)
-        if weight is None or weight < Weight.CASCADE:
-            place = f"{message.replace('@', ' ')} @ {' '.join(frames[-1:])} @ {' '.join(frames[:-1])}"
-            guess = cause if weight is not None else _GUESS(place)
-            cause, weight = (guess, Weight.GUESS) if guess else (UNKNOWN, Weight.SYMPTOM)
+        statement = self.statement if traced and message.rstrip(":") == "AssertionError" else None
+        if statement:
+            # A bare assertion says nothing, so its code stands for its message.
+            message = f"AssertionError: {statement[0].body.strip()}"
+        cause, weight = classify_exception(message, frames)
         if line.level in ("info", "warning") or (not traced and self._says_it_survives(line)):
             self.handled = True
         finding = self._finding(line, number, cause, self._lessened(weight))
-        finding.actor = (self.remote if traced else None) or line.actor
+        finding.line, finding.number = statement or (line, number)
+        finding.actor, finding.raised = self.remote or line.actor, True
         finding.ends_driver = traced and line.actor is None and finding.weight >= Weight.CASCADE
         finding.ends_driver &= self.uncaught or self.remote is not None
         return finding
@@ -183,18 +213,21 @@ class Writer:
         self.ignored = _IGNORED(body)
         survives = self._says_it_survives(line)
         if line.logged or not last:
-            self.in_traceback = self.uncaught = False
-            self.handled = False
+            self.in_traceback = self.uncaught = self.handled = False
+            self.remote = None
         inherited = self.handled and last is not None
-        self.handled = inherited or (survives and (line.actor is not None or line.level == "warning"))
+        announces = survives and "Warning: " not in body and (line.actor is not None or line.level == "warning")
+        self.handled = inherited or announces
         if is_innocent(line):
-            self.ignored = self.ignored or line.logged and body.endswith(":")
+            self.ignored = self.ignored or (line.logged and body.endswith(":"))
             return None
         found = classify(body)
         if found is None:
             return self._finding(line, number, UNKNOWN, Weight.REMARK) if line.level == "error" else None
         cause, weight = found
-        mild = (line.level in ("info", "warning") and not _RAY_REPORT(body)) or (survives and not _RAY_REPORT(body))
+        mild = (line.level in ("info", "warning") or survives) and not _RAY_REPORT(body)
+        if cause.often_benign and weight == Weight.SIGN and not (last and last.raised):
+            weight, mild = Weight.SYMPTOM, mild or not (line.level == "error" or _ALARMED(body))
         if weight > Weight.WAIT and (mild or inherited or (last and last.line.level == "warning" and body[0] == " ")):
             weight = Weight.OMEN if cause is not UNKNOWN else Weight.REMARK
         if last and last.weight >= Weight.CASCADE:
@@ -209,7 +242,7 @@ class Writer:
             last.cause, last.line, last.number = cause, line, number
             return None
         finding = self._finding(line, number, cause, weight)
-        finding.actor, finding.ends_driver = last.actor, last.ends_driver
+        finding.actor, finding.ends_driver, finding.raised = last.actor, last.ends_driver, last.raised
         return finding
 
     def _says_it_survives(self, line: Line) -> bool:
@@ -219,7 +252,7 @@ class Writer:
         if self.ignored:
             return Weight.REMARK
         if self.handled and not self.uncaught:
-            return Weight.OMEN if weight in (Weight.SIGN, Weight.SYMPTOM) else Weight.REMARK
+            return Weight.OMEN if weight > Weight.CASCADE else Weight.REMARK
         return weight
 
     def _finding(self, line: Line, number: int, cause: Cause, weight: Weight) -> Finding:

@@ -54,11 +54,6 @@ class Line(NamedTuple):
     """Whether this is Ray's summary of like lines, which comes seconds after they were written."""
 
 
-def plain(text: str) -> str:
-    """`text` without colour and control codes."""
-    return text if text.isprintable() else _CONTROL.sub("", text)
-
-
 def parse(text: str) -> Line:
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} [...] {text[-_LONGEST // 2 :]}"
@@ -82,13 +77,17 @@ def parse(text: str) -> Line:
     return Line(text, origin["actor"] or origin["rank"], writer, level, end > 0, body, repeat is not None)
 
 
-def parse_all(raw: bytes) -> list[Line]:
-    """The lines in `raw`, which carriage returns divide. Ray's prefix stands before the first of them only."""
+def parse_all(raw: bytes, whole: bool = False) -> list[Line]:
+    """The lines in `raw`, which carriage returns divide. Long ones lose their middle, unless `whole` is set."""
     lines: list[Line] = []
     for part in raw.decode(errors="replace").rstrip("\r\n").split("\r"):
         line = parse(part)
-        if lines and not line.writer and not lines[-1].body.strip():
-            line = line._replace(actor=lines[-1].actor, writer=lines[-1].writer)
+        if whole and len(part) > _LONGEST:
+            line = line._replace(text=_CONTROL.sub("", part))
+        if lines and lines[0].actor and not line.writer:
+            # Ray's prefix stands before the first part only.
+            first = lines[0]
+            line = line._replace(text=f"({first.actor}) {line.text}", actor=first.actor, writer=first.writer)
         lines.append(line)
     return lines
 

@@ -2,33 +2,45 @@
 
 import re
 
+from relax.logs import signals
 from relax.logs.lines import Line
+from relax.logs.patterns import AnyOf
 
 _ROLES = "prompt|response|completion|generation|output|answer|question|solution|observation|assistant|user"
-_TAGS = "think|tool_response|tool_call|tool_result|answer|output|observation|interpreter|result|code|stderr|stdout"
-# These are also search patterns, so they keep to the syntax that RE2 shares with Python.
-OPENERS = rf"""
-    \[(?:{_ROLES})\]
-    <(?:{_TAGS})>|<\|im_start\|>|<\|start_header_id\|>|\[INST\]|```
-    first rollout sample|finish rollout:|rollout samples?:|\bsample ?#?\d+ ?[:(\[|]|\bsample \d+ .{{80}}
-    \b(?:model|sampled?|generated|decoded|tool|sandbox|example|eval) (?:{_ROLES}|text|result|stderr|stdout)s?(?: #?\d+)?:
+_TAGS = "think|tool_response|tool_call|tool_result|answer|output|observation|interpreter|result|code"
+
+# A whole sample on one line.
+ONE_LINE = rf"""
+    first rollout sample|finish rollout:|rollout samples?:|\bsample ?#?\d+\b.{{60}}
     ['"](?:{_ROLES}|content|text|stderr|stdout)s?['"]: ?\[?['"]
 """
-LABEL = rf"(?:{_ROLES}|stderr|stdout)s?(?: #?\d+)?(?::|=['\"])"
-CLOSERS = rf"""
-    \[(?:score|ground_truth|reward|acc)\]|</(?:{_TAGS})>|<\|(?:im_end|endoftext|eot_id)\|>
+OPENERS = rf"""
+    \[(?:{_ROLES})\]|<(?:{_TAGS})>|<\|im_start\|>|<\|start_header_id\|>|\[INST\]|```|\bsample ?#?\d+ ?[:(\[|]
+    \b(?:model|sampled?|generated|decoded|tool|sandbox|example|eval) (?:{_ROLES}|text|result|stderr)s?(?: #?\d+)?:
+    ^\W{{0,8}}(?:{_ROLES})s?(?: #?\d+)?(?::|=['"])
 """
+# These end a part of a sample. More of it may follow.
+CLOSERS = rf"\[ground_truth\]|</(?:{_TAGS})>|<\|(?:im_end|endoftext|eot_id)\|>|^```$"
+ENDS = r"\[(?:score|reward|acc)\]|^\W{0,8}(?:reward|score)[:=]"
 
-_OPENER = re.compile("|".join(line.strip() for line in OPENERS.strip().splitlines()) + rf"|^\W{{0,8}}{LABEL}", re.I)
-_CLOSER = re.compile(CLOSERS.strip() + r"|^```$|^\W{0,8}(?:reward|score|label)[:=]", re.I)
-_FINAL = re.compile(r"\[(?:score|reward|acc)\]|^\W{0,8}(?:reward|score)[:=]", re.I)
-_INLINE = re.compile(r"""\\n|['"][\])}]*(?:, [\w'" ]+[:=].{0,200})?$""")
+_ONE_LINE, _OPENER, _CLOSER, _END = AnyOf(ONE_LINE), AnyOf(OPENERS), AnyOf(CLOSERS), AnyOf(ENDS)
+_ANY = AnyOf(ONE_LINE, OPENERS)
+_DUMP = AnyOf(signals.DUMP)
+_REPORT = re.compile(r"(?:Error|Exception)\b[^ ]*:|\berror:|\bfailed\b|\bretrying\b|\bFile \"", re.IGNORECASE)
 # What only a real process prints. It is believed even where a sample has no visible end.
 _REAL = re.compile(
     r"""ray::\w|^ray\.exceptions\.|^relax: error|^Job '\S+' |^Error executing job|^\*\*\* SIG|^Fatal Python error"""
-    r"""|^terminate called|^\s*File "/(?!tmp/(?!ray/)|sandbox|testbed|home/(?:user|sandbox)/)[^"]+", line"""
+    r"""|^terminate called|^Killed$|^\S+: line \d+: +\d+ |^(?:srun|slurmstepd): """
+    r"""|^\s*File "/(?!tmp/(?!ray/)|sandbox|testbed|home/(?:user|sandbox)/)[^"]+", line"""
 )
 _LONGEST = 400
+
+
+def starts_quote(line: Line) -> bool:
+    """Whether the line quotes something, and reports no error of the job's own before it does."""
+    body = line.body.encode(errors="replace")
+    start = _ANY.find(body)
+    return start >= 0 and line.level != "error" and not _REPORT.search(body[:start].decode(errors="replace"))
 
 
 class Quote:
@@ -39,35 +51,24 @@ class Quote:
         """The number of the line that opened the quotation, while one is open."""
         self._believed = False
 
-    def read(self, line: Line, number: int) -> tuple[bool, int | None]:
+    def read(self, line: Line, number: int, in_traceback: bool) -> tuple[bool, int | None]:
         """Whether the line is quoted and, if it proves that earlier lines were, the number of the first."""
         body = line.body
         if self.since is not None and (line.logged or number - self.since > _LONGEST):
             self.since = None
-        opener = _OPENER.search(body)
+        if in_traceback and not line.logged and (body.startswith(" ") or _REPORT.search(body)):
+            return False, None  # A reward's code and its errors are full of tags such as <answer>.
         if self.since is None:
-            if opener is None or is_error_report(line, opener.start()):
+            if not starts_quote(line):
                 return False, None
-            if not (_INLINE.search(body) or _FINAL.search(body)):
+            whole = _ONE_LINE(body) or _CLOSER(body.lstrip("`")) or _DUMP(body) or "\\n" in body
+            if not whole or body.startswith("["):
                 self.since, self._believed = number, False
             return True, None
-        if _CLOSER.search(body):
+        if (ends := _END(body)) or _CLOSER(body):
             since, self._believed = self.since, False
-            if _FINAL.search(body):
+            if ends:
                 self.since = None
             return True, since
-        self._believed = opener is None and (self._believed or _REAL.search(body) is not None)
+        self._believed = _REAL.search(body) is not None or (self._believed and not _OPENER(body))
         return not self._believed, None
-
-
-_REPORT = re.compile(r"(?:Error|Exception)\b[^ ]*:|\berror:|\bfailed\b|\bretrying\b|\bFile \"", re.I)
-
-
-def is_error_report(line: Line, start: int) -> bool:
-    """Whether the line reports an error of the job's own before the quotation in it starts."""
-    return _REPORT.search(line.body, 0, start) is not None
-
-
-def opens_quote(line: Line) -> bool:
-    opener = _OPENER.search(line.body)
-    return opener is not None and not is_error_report(line, opener.start())

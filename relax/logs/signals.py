@@ -10,6 +10,7 @@ CASCADE = r"""
     Received sigquit from a child|Engine(?:Dead|Generate)Error|Engine ?core .*(?:failed|died)|WorkerProc .*failed
     (?:Server|engine|scheduler|worker) (?:process )?(?:terminated|exited|died) unexpectedly|scheduler is dead
     Max retries .*reached|failed after \d+ (?:retries|attempts)|Deploying application \S+ failed|DeploymentUnavailable
+    assert \w+\.is_alive\(\)|GetTimeoutError|Failed to complete .* after \d+ attempts|failed to get register_center
     terminate called|Error executing job with overrides|driver shutting down|DataLoader worker .* exited unexpectedly
 """
 
@@ -20,6 +21,8 @@ HARMLESS = r"""
     destroy_process_group\(\) was not called|leaked (?:semaphore|shared_memory)|df: .*\.triton|compiler_compat/ld:
     NCCL INFO|errno: 97 - Address family not supported|hostname of the client socket cannot be retrieved
     pip's dependency resolver|KV cache pool is full|OVERFLOW! Rank|Compile with `?TORCH_USE_CUDA_DSA
+    could not find the metadata file|dataset_state_dict\S* does not exist
+    : (?:Future|Deprecation)Warning: 
     Token indices sequence length is longer|Timeout during comparison|^wandb: (?:Network|ERROR)|Sending process \d+ closing
 """
 
@@ -34,8 +37,11 @@ SURVIVED = r"""
     \bretry(?:ing)?\b[^=_]|\bretrying$|will (?:be )?(?:retr|restart)|try(?:ing)? (?:again in|another|the next|port)
     \bcontinuing\b|\bignor(?:ed|ing)\b|\bskipp(?:ed|ing)\b|fall(?:ing|s)? ?back|non-?fatal|\bharmless\b|\brecovered\b
     (?:scor|assign|return|sett?)ing .*\b(?:0|zero|default)\b|\brestarting\b|\bdisabling\b|will be disabled|\boptional\b
+    \brequeued\b|(?:failed|unable|could not) (?:to )?import\b|\bfrom scratch\b
 """
 GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"
+# A bare `print` with one of these words reports a fault, and does not merely mention something.
+ALARMED = r"error|exception|fatal|\bfail|\babort|\bcan(?:no|')t\b|\bunable\b|no such file|no module named"
 # Python prints these tracebacks, and carries on.
 IGNORED = r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---"
 

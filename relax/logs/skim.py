@@ -10,7 +10,7 @@ _TABLE = [getattr(cause, group) for cause in CAUSES.values() for group in ("sign
 _EVENTS = [signals.JOB_STARTED, signals.JOB_SUCCEEDED, signals.JOB_FAILED]
 _OTHERS = [
     *(signals.CASCADE, signals.SURVIVED, signals.IGNORED, signals.MOVED_ON, signals.FINISHED),
-    *(quotes.OPENERS, quotes.LABEL, quotes.CLOSERS, progress.CANDIDATE),
+    *(quotes.OPENERS, quotes.CLOSERS, quotes.ENDS, progress.CANDIDATE),
     r"""(?-i:Error|Exception|ERROR|FATAL|CRITICAL|Traceback|File "|ray::|\bE\d{3,4} | [EFC] \d+ \d+\])""",
 ]
 

@@ -1,6 +1,7 @@
 """Names the first cause of a job's failure from its log, in one pass and in bounded memory."""
 
 import copy
+import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ class Diagnosis:
     """A name from the table of causes, or `none` for a healthy log."""
     line: str | None = None
     line_number: int | None = None
-    """From 1, counting line feeds as `grep -n` does."""
+    """From 1, counting line feeds as `grep -n` does. None if the line is the job's status message."""
     actor: str | None = None
     context: list[str] = field(default_factory=list)
     """Lines of the same process around `line`, which is among them."""
@@ -32,6 +33,19 @@ class Diagnosis:
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def describe(self) -> str:
+        """The diagnosis as a person reads it."""
+        if self.cause == "none":
+            return "cause: none. The log shows no failure."
+        parts = [f"cause: {self.cause}" + (" (a retry may succeed)" if self.retryable else "")]
+        if self.line is not None:
+            place = "job status" if self.line_number is None else f"line {self.line_number}"
+            parts += [f"actor: {self.actor}"] if self.actor else []
+            parts += [f"{place}: {self.line}"]
+        if len(self.context) > 1:
+            parts += ["", *(f"{'>' if text == self.line else ' '} {text}" for text in self.context)]
+        return "\n".join([*parts, "", textwrap.fill(self.advice or "", 100, break_on_hyphens=False)])
 
 
 class Triager:
@@ -52,6 +66,15 @@ class Triager:
             if len(self._blocks) >= BLOCK:
                 self._read(self._blocks.take())
 
+    def end(self, status: str, message: str = "") -> None:
+        """Takes Ray's last word on the job, which can name a cause that the log lacks, such as a killed driver."""
+        if self._blocks.rest().rpartition(b"\n")[2]:
+            self._blocks.add(b"\n")
+        self._read(self._blocks.take())
+        if status == "FAILED":
+            self._evidence.read(parse(" ".join(message.split())), self._lines + 1)
+        self._evidence.outcome = {"FAILED": "failed", "SUCCEEDED": "succeeded"}.get(status, self._evidence.outcome)
+
     @property
     def step(self) -> int | None:
         """The last training step that the log has reported."""
@@ -70,12 +93,14 @@ class Triager:
             evidence, last = copy.deepcopy(evidence), (rest, self._lines + 1)
             for line in parse_all(rest):
                 evidence.read(line, self._lines + 1)
-        stalled = stalled_for is not None and not failed and evidence.outcome != "failed"
+        failed = failed or evidence.outcome == "failed"
+        stalled = stalled_for is not None and not failed
         finding = evidence.first_cause(failed)
         if finding and not (stalled and finding.cause is UNKNOWN and finding.weight <= Weight.CASCADE):
             cause, context = finding.cause, [_shown(text) for text in finding.context]
             text = _shown(finding.line.text)
-            return Diagnosis(cause.name, text, finding.number, finding.actor, context, cause.advice, cause.retryable)
+            number = finding.number if finding.number <= self._lines + bool(rest) else None
+            return Diagnosis(cause.name, text, number, finding.actor, context, cause.advice, cause.retryable)
         if not (failed or stalled):
             return Diagnosis("none")
         cause, advice = UNKNOWN, "The job failed, but its log shows no error. `relax status` may say how it ended."

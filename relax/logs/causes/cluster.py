@@ -38,7 +38,7 @@ CLUSTER = (
             ^Killed$|\d+ Killed\b|killed by signal: Killed|(?:signal|with) (?:9 \()?<?(?:Signals\.)?SIGKILL
             (?:exit|return) ?(?:code|status) ?[:=]? ?(?:-9|137)\b
         """,
-        explains=("native_crash", "node_lost", "unknown"),
+        explains=("native_crash", "nccl_error", "node_lost", "unknown"),
     ),
     Cause(
         "disk_full",
@@ -76,10 +76,13 @@ CLUSTER = (
             The name .* is already taken|ActorAlreadyExistsError|Actor with name .* already exists
             placement group .*name.* already exists|(?:application|deployment) .*already (?:exists|deployed|running)
             (?:application|deployment) .*(?:while it is|is still|is currently) being deleted
-            cached Serve client .*(?:dead|stale)|Serve (?:instance|controller) .*(?:has already been shut down|has died)
+            cached Serve client .*(?:dead|stale)|Serve (?:instance|controller) .*has already been shut down
         """,
-        omens=r"new client HTTP config differs|Serve is already running with (?:a )?different",
-        explains=("unreachable_address", "port_in_use", "unknown"),
+        omens=r"""
+            new client HTTP config differs|Stopping \d+ replicas? of .* with outdated versions
+            Recovering (?:target|current) state for|(?:from|by) (?:a|the|an) (?:previous|earlier) (?:job|run) .*still
+        """,
+        explains=("unreachable_address", "port_in_use", "insufficient_resources", "unknown"),
         retryable=True,
     ),
     Cause(
@@ -109,7 +112,7 @@ CLUSTER = (
             LocalRayletDiedError|local raylet (?:died|is dead|failed|has died)|Raylet is terminated|raylet (?:has )?died
             GCS may have been (?:killed|terminated)|Job supervisor actor died
         """,
-        explains=("unknown",),
+        explains=("nccl_error", "unknown"),
         retryable=True,
     ),
     Cause(
@@ -120,7 +123,7 @@ CLUSTER = (
             Total available \w+ [\d.]+ is less than total desired|cannot be satisfied in this ray cluster
             (?:Task|Actor)UnschedulableError|The (?:task|actor) is not schedulable|Cannot provide a placement group
             number of required \w+ exceeds|Current node has no \w+ available|larger than the number of available GPUs
-            (?:not enough|insufficient) (?:free |available |cluster )?(?:GPUs?|CPUs?|resources|nodes)\b[^ ]?(?: [^m]|$)
+            (?:not enough|insufficient) (?:free |available |cluster )?(?:GPUs|CPUs|[GC]PU resources|resources|nodes)\b
             placement group.*(?:timed out|infeasible|could not be (?:scheduled|created|placed))
             Timed? ?out .*waiting for .*(?:placement group|resources)|No CUDA GPUs are available|no GPUs found
             Job supervisor actor (?:could not be scheduled|failed to start within)|0/\d+ nodes are available
@@ -146,16 +149,18 @@ CLUSTER = (
             detected CUDA version .* mismatches|cuDNN version incompatibility|Python minor versions differ
             is required for a normal functioning|VersionConflict|ContextualVersionConflict|VersionError
             is installed with version .* less than|requires? [\w-]+ ?(?:version )?(?:>=|==|<=|<|>) ?\d+\.\d
-            (?:[\w-]+ )version \S+ (?:is )?(?:not supported|unsupported|incompatible|too old|does not match)
+            \bversion \S+ (?:is )?(?:not supported|unsupported|incompatible|too old|does not match)
             version \(\S+\) does not match|incompatible (?:\w+ )?version|Detected incompatible Protobuf
             Transformers does not recognize this architecture|require users to upgrade torch|Descriptors cannot (?:not )?be
             is already used by a Transformers config|unsupported pickle protocol|code\(\) (?:argument|takes|expected)
             Can't get attribute '\w+' on <module '(?:ray|torch|numpy|cloudpickle|pandas)
         """,
         guesses=r"""
-            (?:unexpected keyword argument|required positional argument|module '\S+' has no attr)[^@]* @ [^@]*-packages/
+            (?:unexpected keyword argument|module '\S+' has no attr)[^@]* @ [^@]*-packages/(?:[^r]|r[^ae])
+            (?:ServerArgs|EngineArgs|SamplingParams|TransformerConfig)\S* got an unexpected keyword argument
             module '(?:torch|transformers|ray|vllm|sglang|numpy|triton|megatron|deepspeed|pyarrow)\S*' has no attribute
         """,
+        often_benign=True,
     ),
     Cause(
         "nccl_timeout",

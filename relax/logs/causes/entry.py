@@ -21,6 +21,8 @@ class Cause:
     """For an exception with no sign. Matched against `MESSAGE @ INNERMOST FRAME AND ITS CODE @ OUTER FRAMES`."""
     explains: tuple[str, ...] = ()
     """The causes that this one brings about, and outranks when it came first. `unknown` is a bare death."""
+    often_benign: bool = False
+    """Whether healthy jobs also print its signs, as with an optional import. Then only an exception is sure."""
     retryable: bool = False
     """Whether submitting the same job again may well succeed."""
 

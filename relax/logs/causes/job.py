@@ -11,6 +11,8 @@ JOB = (
             ModuleNotFoundError|\bImportError\b|No module named|cannot import name|PackageNotFoundError
             Error while finding module specification|cannot open shared object file
         """,
+        guesses=r"relax: error: .*(?:has no function|pip install)|(?:is not installed|[Pp]lease install|pip install)[^@]* @",
+        often_benign=True,
     ),
     Cause(
         "nan_loss",
@@ -38,7 +40,9 @@ JOB = (
             max_token_len must be greater than the sequence length|(?:prompt|input) is too long
             max_(?:new_)?tokens must be at least \d, got -
         """,
+        guesses=r"relax: error: .*prompts are over the limit",
         explains=("unknown", "cuda_error", "shape_mismatch"),
+        often_benign=True,
     ),
     Cause(
         "shape_mismatch",
@@ -57,6 +61,7 @@ JOB = (
             torch\.Size\(.*(?:!=| vs\.? |expected).*torch\.Size\(|ignore_mismatched_sizes
         """,
         guesses=r"^AssertionError[^@]* @ [^@]*assert [^@]*\.(?:shape|size\()|^\S*Error[^@]*torch\.Size\(",
+        often_benign=True,
     ),
     Cause(
         "missing_file",
@@ -67,11 +72,16 @@ JOB = (
             Repo id must (?:be in the form|use alphanumeric)|is not a local folder and is not a valid model
             does not appear to have a file named|no file named \S+.* found in|Can't load (?:the )?\w+ (?:for|of) '
             (?:Repository|Entry|Revision|Dataset|DataFiles)NotFoundError|Incorrect path_or_model_id
-            (?:path|file|directory|folder|checkpoint)\b.*(?:does ?n[o']t exist|\bnot exists?\b)|(?:file|path|directory) not found
+            (?:\b(?:path|file|dir|directory|folder|checkpoint)\b|\w/\w).*(?:does ?n[o']t exist|\bnot exists?\b)
+            (?:file|path|directory|checkpoint) (?:\S+ )?(?:was |is )?not found|/\S+ is not a (?:valid )?(?:directory|file)
             Cannot find any model weights|is not a distributed checkpoint|Unrecognized model in .* Should have a
             (?:could ?n[o']t|cannot|unable to) find (?:the |any |a )?(?:metadata file|checkpoint|file|data file)
         """,
-        guesses=r"^AssertionError[^@]* @ [^@]*(?:os\.path\.(?:exists|isdir|isfile)|\.exists\(\)|\.is_(?:dir|file)\(\))",
+        guesses=r"""
+            ^AssertionError[^@]* @ [^@]*(?:os\.path\.(?:exists|isdir|isfile)|\.exists\(\)|\.is_(?:dir|file)\(\))
+            relax: error: .*(?:there is no (?:Python |such )?(?:file|folder)|storage that every node mounts)
+        """,
+        often_benign=True,
     ),
     Cause(
         "bad_data",
@@ -87,9 +97,12 @@ JOB = (
         guesses=r"""
             ^KeyError: '(?:prompt|label|messages|question|answer|input|text|content|role|images?|chosen|rejected|problem)'
             ^KeyError: '(?:reward_model|ground_truth|data_source|extra_info|solution|context_messages)'
-            ^\S*(?:Key|Value|Type|Index|Decode|Assertion|Attribute)Error[^@]* @ [^@]*(?:/datasets?/|datasets?\.py|/data\.py|/data_utils|/pandas/io/|chat_template)
+            ^[^@]* @ [^@]*(?:/datasets?/|datasets?\.py|utils/data\.py|/data_utils|/pandas/io/|chat_template)
             DecodeError.* @ .*(?:dataset|/data\.py|read_file|load_data|jsonl)
+            relax: error: (?:[^:]*\.(?:jsonl?|[ct]sv|parquet|txt)(?:\.gz)?[,: ]|[^:]*, (?:line|row) \d+|a row's )
+            relax: error: .*(?:--(?:input|label)-key|are not those that the checkpoint was trained on)
         """,
+        often_benign=True,
     ),
     Cause(
         "bad_config",
@@ -105,21 +118,27 @@ JOB = (
             only support equal chunk|Error: No such option
         """,
         guesses=r"""
-            ^\S*(?:Value|Assertion|NotImplemented|Runtime)Error[^@]* @ [^@]*(?:arguments\.py|_args\.py|arg_utils|config\w*\.py|/config/)
-            ^\S*(?:Value|Assertion|NotImplemented|Runtime)Error[^@]* @ [^@]*(?:in _?(?:validate|verify|check)\w*_(?:args|config)|\b(?:args|config|cfg)\.\w)
+            ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*(?:arguments\.py|_args\.py|arg_utils|config\w*\.py|/config/)
+            ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*in _?(?:validate|verify|check)\w*_(?:args|config)
+            ^AssertionError[^@]* @ [^@]*(?:assert .*\b(?:args|config|cfg)\.\w|in __(?:post_)?init__ assert .*[<>%])
+            ^AssertionError[^@]* @ [^@]*assert [^@]*(?:batch_size|parallel_size|world_size|num_layers|\blr|_steps)
             ^\S*(?:Value|Assertion|NotImplemented)Error[^@]*(?: --[a-z]|batch.size|parallel|mutually exclusive)
             ^\S*(?:Value|NotImplemented)Error: (?:Unknown|Unsupported|Invalid) \w+[ _](?:type|mode|estimator|backend|strategy)
+            relax: error: .*\B--[a-z]
         """,
+        often_benign=True,
     ),
     Cause(
         "user_code_error",
         "Python code raised, most often a reward function, a tool or a hook, or because of a value that one returned. "
         "The context shows where. `relax check` with the same flags calls the reward without starting a job.",
+        symptoms=r"relax: error: (?:the reward failed|cannot use the reward)",
         guesses=r"""
             ^(?:Type|Attribute|Name|UnboundLocal|Index|Key|ZeroDivision|Syntax|Indentation|Recursion|Overflow)Error
             ^ValueError: (?:could not convert|invalid literal|(?:too many|not enough) values|math domain|.*empty sequence)
             ^re\.(?:error|PatternError)|^json\.decoder\.|^StopIteration
             @ .*(?:reward|grader|scorer|compute_score|custom|/user_|/my_|/tools?/|/recipes?/|plugin)
         """,
+        explains=("nccl_error", "native_crash"),
     ),
 )

@@ -1,0 +1,118 @@
+"""Chooses the lines of a log that are worth a person's time. Noise goes; an error never does."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from relax.logs import quotes
+from relax.logs.blocks import Blocks
+from relax.logs.findings import Weight, Writer, is_innocent
+from relax.logs.lines import Line, parse_all
+from relax.logs.patterns import AnyOf
+from relax.logs.progress import step_in
+
+_NOISE = AnyOf(
+    r"""
+    Decode batch[,.] #running-req|Prefill batch[,.] #new-seq|gen throughput \(token/s\)|Avg prompt throughput:
+    "(?:GET|POST) /\S* HTTP/[\d.]+" 200|HTTP Request: \w+ \S+ "HTTP/[\d.]+ 200|\bNCCL INFO\b
+    \[Gloo\] Rank \d+ is connected to|Cache flushed successfully
+    """
+)
+_SAMPLE = AnyOf(r"First rollout sample:|Finish rollout:|Rollout samples:|\bSample \d.{60}")
+# Wider than what triage believes: here, showing a line too many costs little.
+_ERROR = AnyOf(
+    r"""
+    \b(?:errors?|exceptions?|traceback|fatal|failed|failure|aborted|panicked)\b(?:[^_/]|$)|out of memory
+    (?-i:[a-z](?:Error|Exception)\b|\bOOM\b|Traceback)
+    """
+)
+_BAR = re.compile(r"\d%\||\d(?:it|B| examples)? \[\d\d:\d\d|\d% Completed")
+_MOST_WRITERS = 512
+_MOST_HELD = 400
+
+
+@dataclass(frozen=True)
+class View:
+    """What to show. With none of `errors`, `progress` and `grep`, that is everything but the noise."""
+
+    errors: bool = False
+    progress: bool = False
+    grep: list[re.Pattern[str]] = field(default_factory=list)
+    keep: list[re.Pattern[str]] = field(default_factory=list)
+    """Lines to show besides, noise or not."""
+    drop: list[re.Pattern[str]] = field(default_factory=list)
+    """More noise."""
+
+
+class Filter:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._writers: dict[str, Writer] = {}
+        self._held: dict[str, list[str]] = {}
+        self._number = 0
+
+    def read(self, raw: bytes) -> Iterator[str]:
+        """What to print for one line of the log."""
+        self._number += 1
+        lines = [line for line in parse_all(raw, whole=True) if line.body.strip() or line.logged]
+        for index, line in enumerate(lines):
+            overwritten = index + 1 < len(lines) and _BAR.search(line.body) is not None
+            yield from self._choose(line, overwritten)
+
+    def finish(self) -> Iterator[str]:
+        for held in self._held.values():
+            yield from held
+        self._held.clear()
+
+    def _choose(self, line: Line, overwritten: bool) -> Iterator[str]:
+        view = self._view
+        step = step_in(line) is not None
+        sample = _SAMPLE(line.body) and quotes.starts_quote(line)
+        error, quoted = self._judge(line, step)
+        if line.writer in self._held and not (quoted and self._writers[line.writer].quote.since is not None):
+            yield from self._held.pop(line.writer)
+        wanted = any(pattern.search(line.text) for pattern in (*view.grep, *view.keep))
+        dropped = overwritten or any(pattern.search(line.text) for pattern in view.drop)
+        if not (view.errors or view.progress or view.grep):
+            shown = wanted or (error and not sample) or not (dropped or sample or _NOISE(line.body))
+        else:
+            shown = (view.errors and error and not quoted) or ((wanted or (view.progress and step)) and not dropped)
+        if shown:
+            yield line.text
+        elif view.errors and error and self._writers[line.writer].quote.since not in (None, self._number):
+            # It seems to be a model's words. It is printed after all unless the sample turns out to have an end.
+            held = self._held.setdefault(line.writer, [])
+            held += [line.text][: _MOST_HELD - len(held)]
+
+    def _judge(self, line: Line, step: bool) -> tuple[bool, bool]:
+        """Whether the line is part of an error, and whether it is quoted."""
+        if step:
+            self._writers.pop(line.writer, None)
+        if line.writer not in self._writers:
+            if len(self._writers) >= _MOST_WRITERS:
+                del self._writers[next(iter(self._writers))]
+            self._writers[line.writer] = Writer()
+        writer = self._writers[line.writer]
+        quoted, since = writer.quote.read(line, self._number, writer.in_traceback)
+        if since is not None:
+            self._held.pop(line.writer, None)
+            writer.in_traceback, writer.last = False, None
+            return False, True
+        if quoted:
+            return _ERROR(line.body), True
+        finding = writer.read(line, self._number)
+        if writer.in_traceback or (finding and finding.weight > Weight.REMARK):
+            return True, False
+        if is_innocent(line) or step:
+            return False, False
+        goes_on = writer.last is not None and writer.last.raised and not _NOISE(line.body)
+        return goes_on or line.level == "error" or _ERROR(line.body), False
+
+
+def filtered(chunks: Iterable[bytes], view: View) -> Iterator[list[str]]:
+    """The lines to print, in a list for each chunk, so that a live log can be shown as it comes."""
+    blocks, chooser = Blocks(), Filter(view)
+    for chunk in chunks:
+        blocks.add(chunk)
+        yield [text for raw in blocks.take().split(b"\n") if raw for text in chooser.read(raw)]
+    yield [*chooser.read(blocks.rest()), *chooser.finish()]
