@@ -3,6 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from relax.record.layout import strict
+from relax.record.text import one_line
+
 Severity: TypeAlias = Literal["info", "warning", "critical"]
 RANK: dict[Severity, int] = {"info": 0, "warning": 1, "critical": 2}
 
@@ -38,12 +41,12 @@ class Finding:
     """A few recorded samples that show it, as `Run.samples` gives them."""
 
     def to_json(self) -> dict[str, Any]:
-        return {"signature_id": self.signature_id} | asdict(self)
+        return {"signature_id": self.signature_id} | strict(asdict(self))
 
     def line(self) -> str:
         """One line for a job's log. It says "steps", since people find progress lines by "step" and a number."""
         span = f"steps {self.first_step} to {self.last_step}"
-        return f"{self.severity} {self.signature_id} ({span}): {self.explanation}"
+        return f"{self.severity} {self.signature_id} ({span}): {one_line(self.explanation, 1000)}"
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,19 @@ class Diagnosis:
     @property
     def critical(self) -> bool:
         return any(finding.severity == "critical" for finding in self.findings)
+
+
+class News:
+    """Lets each signature be announced once, and again only if it becomes worse."""
+
+    def __init__(self) -> None:
+        self._worst: dict[str, int] = {}
+
+    def among(self, findings: list[Finding]) -> list[Finding]:
+        news = [finding for finding in findings if RANK[finding.severity] > self._worst.get(finding.signature_id, -1)]
+        self._worst |= {finding.signature_id: RANK[finding.severity] for finding in news}
+        return news
+
+    def keep_only(self, findings: list[Finding]) -> None:
+        """Forgets the signatures that are not among `findings`, so that their return is news."""
+        self._worst = {f.signature_id: RANK[f.severity] for f in findings if f.signature_id in self._worst}

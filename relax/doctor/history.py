@@ -79,7 +79,7 @@ class History:
         if name not in self._finite:
             steps, values = self.raw(name)
             # The bound keeps sums of squares finite, and NaN fails the comparison.
-            keep = np.abs(values) < 1e100
+            keep = np.abs(values) < 1e60
             self._finite[name] = steps[keep], values[keep]
         return self._finite[name]
 
@@ -101,7 +101,7 @@ class History:
         span = high - low or 1.0
         now = float(reward.mean[-1])
         gain = (now - min(reward.baseline, float(reward.values[0]))) / span
-        if now - low >= self.limits.solved * span and gain >= self.limits.progress / 2:
+        if now - low + reward.margin / 2 >= self.limits.solved * span and gain >= self.limits.progress / 2:
             return Progress(span, gain, "the task is solved", solved=True)
         lately = now - float(reward.mean[max(len(reward) - 1 - 2 * reward.window, 0)])
         learning = lately >= max(self.limits.progress * span, reward.margin)

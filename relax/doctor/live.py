@@ -11,7 +11,7 @@ from typing import Any
 
 from relax.config.doctor import Thresholds
 from relax.doctor.diagnosis import examine, ranked, resolve_thresholds
-from relax.doctor.findings import RANK, Finding
+from relax.doctor.findings import Finding, News
 from relax.doctor.history import POSITIONAL, History
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class LiveDoctor:
         self._limits = resolve_thresholds(settings, thresholds)
         self._may_halt = bool(settings.get("doctor_halt")) if halt is None else halt
         self._columns: dict[str, tuple[array[float], array[float]]] = {}
-        self._announced: dict[str, int] = {}
+        self._news = News()
         self._step = self._resumed_after = 0
         self._rows = self._rows_waiting = 0
         self._seconds_waiting = 0.0
@@ -72,9 +72,7 @@ class LiveDoctor:
             self._guarded(self._examine)
         if self._may_halt and self.halt is None:
             self.halt = next(filter(self._warrants_halt, self.findings), None)
-        news = [f for f in self.findings if RANK[f.severity] > self._announced.get(f.signature_id, -1)]
-        self._announced |= {finding.signature_id: RANK[finding.severity] for finding in news}
-        return news
+        return self._news.among(self.findings)
 
     def summary(self) -> str:
         """Lines for the close of a run."""
@@ -109,18 +107,19 @@ class LiveDoctor:
                 for position, part in enumerate(value):
                     self._append(f"{POSITIONAL}.{position}", part)
             elif name != "step":
-                self._append(name, value)
+                self._append(str(name), value)
         seconds = row.get("step_time_s")
         self._seconds_waiting += seconds if isinstance(seconds, int | float) and seconds >= 0 else math.inf
 
     def _append(self, name: str, value: Any) -> None:
         if not isinstance(value, float | int | numbers.Real):
             return
+        number = float(value)
         steps, values = self._columns.get(name) or self._columns.setdefault(name, (array("d"), array("d")))
         if steps and steps[-1] >= self._step:
             keep = bisect.bisect_left(steps, self._step)
             del steps[keep:], values[keep:]
-        values.append(float(value))
+        values.append(number)
         steps.append(self._step)
         if len(steps) > KEPT_AT_MOST:
             del steps[KEPT_FIRST:-KEPT_LATEST:2], values[KEPT_FIRST:-KEPT_LATEST:2]

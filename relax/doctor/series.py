@@ -19,7 +19,7 @@ def median(values: Values) -> float:
 
 def correlation(a: Values, b: Values) -> float:
     a, b = a - a.mean(), b - b.mean()
-    norm = float(np.sqrt((a @ a) * (b @ b)))
+    norm = float(np.sqrt(a @ a) * np.sqrt(b @ b))
     return float(a @ b) / norm if norm > 1e-18 else 0.0
 
 
@@ -48,6 +48,11 @@ class Stretch:
     """Inclusive."""
     ongoing: bool
     from_outset: bool
+
+    @property
+    def focus(self) -> int:
+        """Where to measure it: now, or in the thick of it if it has passed."""
+        return self.end if self.ongoing else (self.start + self.end) // 2
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import latest, verdict
+from relax.doctor.detectors.verdict import level_in, verdict
 from relax.doctor.findings import Finding
 from relax.doctor.history import CannotJudge, History
 from relax.doctor.series import Series, Stretch
@@ -20,7 +20,7 @@ def degenerate_groups(history: History) -> Finding | None:
     stretch = uniform.stretch((uniform.mean - uniform.margin >= limit) | (uniform.mean >= max(limit, NEARLY_ALL)))
     if stretch is None:
         return None
-    now = float(uniform.mean[stretch.end])
+    now = float(uniform.mean[stretch.focus])
     return verdict(
         uniform,
         stretch,
@@ -37,7 +37,7 @@ def _vanished(spread: Series, share_left: float) -> tuple[Stretch | None, float]
     """Where a standard deviation is gone, and the limit there. By the mean, since sparse rewards often give none."""
     limit = np.maximum(share_left * np.maximum.accumulate(spread.level), NO_SPREAD)
     stretch = spread.stretch(spread.mean < limit)
-    return stretch, float(limit[stretch.end if stretch else -1])
+    return stretch, float(limit[stretch.focus if stretch else -1])
 
 
 def advantage_collapse(history: History) -> Finding | None:
@@ -49,8 +49,8 @@ def advantage_collapse(history: History) -> Finding | None:
         spread,
         stretch,
         spread.onset(stretch, rising=False),
-        f"The advantages have a spread of {latest(spread, stretch):.3g}, which leaves next to no policy gradient.",
-        critical=spread.mean[stretch.end] < limit / 2,
+        f"The advantages have a spread of {level_in(spread, stretch):.3g}, which leaves next to no policy gradient.",
+        critical=spread.mean[stretch.focus] < limit / 2,
         threshold=limit,
         excuse=history.progress.excuse,
         also=(history.optional("adv_zero_frac"),),
@@ -62,13 +62,13 @@ def reward_std_death(history: History) -> Finding | None:
     stretch, limit = _vanished(spread, history.limits.reward_std_left)
     if stretch is None:
         return None
-    about = f", about {reward.level[reward.at(spread.steps[stretch.end])]:.3g}" if reward else ""
+    about = f", about {reward.level[reward.at(spread.steps[stretch.focus])]:.3g}" if reward else ""
     return verdict(
         spread,
         stretch,
         spread.onset(stretch, rising=False),
         f"Every response gets nearly the same reward{about}, so there is nothing to learn from.",
-        critical=spread.mean[stretch.end] < limit / 2,
+        critical=spread.mean[stretch.focus] < limit / 2,
         threshold=limit,
         excuse=history.progress.excuse,
         also=(reward,),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import latest, verdict
+from relax.doctor.detectors.verdict import level_in, verdict
 from relax.doctor.findings import RANK, Evidence, Finding, Severity
 from relax.doctor.history import History
 from relax.doctor.series import median
@@ -24,14 +24,14 @@ def value_divergence(history: History) -> Finding | None:
     stretch = critic.stretch(holds)
     if stretch is None:
         return None
-    useless = explained is not None and explained.level[explained.at(critic.steps[stretch.end])] < 0
+    useless = explained is not None and explained.level[explained.at(critic.steps[stretch.focus])] < 0
     return verdict(
         critic,
         stretch,
         critic.onset(stretch, rising=critic.name == "value_loss"),
         "The critic's predictions are getting worse" + (", and are now worse than a constant." if useless else "."),
         critical=useless,
-        threshold=float(limit[stretch.end]),
+        threshold=float(limit[stretch.focus]),
         also=(explained,) if explained is not critic else (),
     )
 
@@ -126,7 +126,7 @@ def _oversized(history: History) -> Finding | None:
     if reward.mean[-1] >= before - max(0.5 * abs(before), reward.margin):
         return None
     explanation = (
-        f"One step changed the weights by {latest(largest, stretch):.2%}, and the reward then fell from "
+        f"One step changed the weights by {level_in(largest, stretch):.2%}, and the reward then fell from "
         f"{before:.3g} to {reward.mean[-1]:.3g}: the learning rate is too high."
     )
     return verdict(largest, stretch, onset, explanation, threshold=limit, also=(reward,))

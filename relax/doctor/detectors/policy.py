@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import latest, verdict
+from relax.doctor.detectors.verdict import level_in, verdict
 from relax.doctor.findings import Finding
 from relax.doctor.history import POSITIONAL, CannotJudge, History
 
@@ -16,7 +16,7 @@ def kl_blowup(history: History) -> Finding | None:
         return None
     # A blow-up is exponential, so its start shows only on a log scale.
     onset = kl.derive(np.log1p(np.abs(kl.values) / (limit / 20))).onset(stretch)
-    now = latest(kl, stretch)
+    now = level_in(kl, stretch)
     explanation = f"The policy has moved {now:.3g} nats a token from the reference."
     excuse = history.progress.excuse
     return verdict(kl, stretch, onset, explanation, critical=now >= 2 * limit, threshold=limit, excuse=excuse)
@@ -29,14 +29,14 @@ def entropy_collapse(history: History) -> Finding | None:
     stretch = entropy.stretch(entropy.level < limit)
     if stretch is None:
         return None
-    now = latest(entropy, stretch)
+    now = level_in(entropy, stretch)
     return verdict(
         entropy,
         stretch,
         entropy.onset(stretch, rising=False),
-        f"Entropy fell from {highest[stretch.end]:.3g} to {now:.3g}: the policy has all but stopped exploring.",
-        critical=now < limit[stretch.end] / 2,
-        threshold=float(limit[stretch.end]),
+        f"Entropy fell from {highest[stretch.focus]:.3g} to {now:.3g}: the policy has all but stopped exploring.",
+        critical=now < limit[stretch.focus] / 2,
+        threshold=float(limit[stretch.focus]),
         excuse=history.progress.excuse,
         also=(history.optional("reward_mean"),),
     )
@@ -47,7 +47,7 @@ def clip_saturation(history: History) -> Finding | None:
     stretch = clipped.stretch(clipped.mean - clipped.margin >= limit)
     if stretch is None:
         return None
-    now = latest(clipped, stretch)
+    now = level_in(clipped, stretch)
     explanation = f"{now:.0%} of tokens are clipped and give no gradient: the updates outrun the sampled policy."
     ratio = history.optional("ratio_p95")
     onset = clipped.onset(stretch)
@@ -68,15 +68,15 @@ def drift_asymmetry(history: History) -> Finding | None:
         return None
     position = int(worst.name.rpartition(".")[2]) + 1
     explanation = (
-        f"The KL is {latest(worst, stretch):.3g} in part {position} of {len(names)} of a response, and "
-        f"{latest(rest, stretch):.3g} elsewhere: the mean hides a drift in one place."
+        f"The KL is {level_in(worst, stretch):.3g} in part {position} of {len(names)} of a response, and "
+        f"{level_in(rest, stretch):.3g} elsewhere: the mean hides a drift in one place."
     )
     return verdict(
         worst,
         stretch,
         worst.derive(worst.values - rest.values).onset(stretch),
         explanation,
-        threshold=float(limit[stretch.end]),
+        threshold=float(limit[stretch.focus]),
         excuse=history.progress.excuse,
         also=(history.optional("kl_mean"),),
     )

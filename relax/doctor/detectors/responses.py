@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import compare, latest, verdict
+from relax.doctor.detectors.verdict import compare, level_in, verdict
 from relax.doctor.findings import Finding
 from relax.doctor.history import CannotJudge, History
 from relax.doctor.series import Series, Stretch, correlation
@@ -27,10 +27,10 @@ def length_hack(history: History) -> Finding | None:
     if stretch is None:
         return None
     onset = length.onset(stretch)
-    gain = compare(reward, length.steps[onset], length.steps[stretch.end])
+    gain = compare(reward, length.steps[onset], length.steps[stretch.focus])
     if gain.after - gain.before <= (0 if tracks else reward.margin):
         return None
-    explanation = f"Responses grew from {start:.0f} to {latest(length, stretch):.0f} tokens, and the reward rose too"
+    explanation = f"Responses grew from {start:.0f} to {level_in(length, stretch):.0f} tokens, and the reward rose too"
     explanation += f"; it follows length closely (r = {agreement:.2f})." if tracks else ": it may pay for length."
     return verdict(length, stretch, onset, explanation, threshold=limit, also=(reward,))
 
@@ -56,7 +56,7 @@ def _gamed(history: History, form: Series, substance: list[Series]) -> Finding |
         return None
     onset = lead.onset(stretch)
     before = max(onset - 1, 0)
-    gain, real_gain = (float(series.mean[stretch.end] - series.mean[before]) for series in (form, rest))
+    gain, real_gain = (float(series.mean[stretch.focus] - series.mean[before]) for series in (form, rest))
     if gain < needed or real_gain > 0.25 * gain:
         return None
     full_marks = history.limits.solved * (history.number("eval_pass_reward") or 1.0)
@@ -85,7 +85,7 @@ def truncation_starve(history: History) -> Finding | None:
     stretch, limit = _high_share(cut, history.limits.truncation)
     if stretch is None:
         return None
-    now, most = float(cut.mean[stretch.end]), history.number("rollout_max_response_len")
+    now, most = float(cut.mean[stretch.focus]), history.number("rollout_max_response_len")
     return verdict(
         cut,
         stretch,
@@ -102,7 +102,7 @@ def repetition_spiral(history: History) -> Finding | None:
     stretch, limit = _high_share(repeated, history.limits.repetition)
     if stretch is None:
         return None
-    now = float(repeated.mean[stretch.end])
+    now = float(repeated.mean[stretch.focus])
     return verdict(
         repeated,
         stretch,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import compare, latest, verdict
+from relax.doctor.detectors.verdict import level_in, verdict
 from relax.doctor.findings import Evidence, Finding
 from relax.doctor.history import CannotJudge, History
 from relax.doctor.series import Series, Stretch, median
@@ -18,12 +18,12 @@ def throughput_rot(history: History) -> Finding | None:
     stretch = time.stretch(time.level > limit)
     if stretch is None or time.baseline <= 0:
         return None
-    growth = latest(time, stretch) / time.baseline
+    growth = level_in(time, stretch) / time.baseline
     length = history.optional("completion_len_mean")
     excuse = None
-    if length and length.level[length.at(time.steps[stretch.end])] * 1.15 >= growth * length.baseline:
+    if length and length.level[length.at(time.steps[stretch.focus])] * 1.15 >= growth * length.baseline:
         excuse = "the responses grew as much"
-    explanation = f"A step takes {latest(time, stretch):.3g} s, {growth:.1f} times as long as at first."
+    explanation = f"A step takes {level_in(time, stretch):.3g} s, {growth:.1f} times as long as at first."
     parts = (history.optional("generation_time_s"), history.optional("optimization_time_s"), length)
     return verdict(time, stretch, time.onset(stretch), explanation, threshold=limit, excuse=excuse, also=parts)
 
@@ -38,7 +38,7 @@ def logprob_drift(history: History) -> Finding | None:
     for gap in gaps:
         limit = allowed * (LARGEST_GAP_OVER_MEAN if gap.name == "logprob_gap_max" else 1)
         if stretch := gap.stretch(gap.level >= limit):
-            now = latest(gap, stretch)
+            now = level_in(gap, stretch)
             explanation = (
                 f"Engine and trainer give the same tokens log-probs that differ by {now:.3g}, more than "
                 f"{'float32' if exact else 'half precision'} explains: they do not compute the same model."
@@ -58,7 +58,7 @@ def staleness_saturated(history: History) -> Finding | None:
     stretch = staleness.stretch(staleness.mean >= max(limit, 1e-9))
     if stretch is None:
         return None
-    now = float(staleness.mean[stretch.end])
+    now = float(staleness.mean[stretch.focus])
     explanation = f"Samples are {now:.1f} weight versions old on average, and the bound is {bound:.0f}: "
     explanation += "new weights are not reaching the engines." if now > bound else "the engines wait for the trainer."
     excuse = "a lag of one version is how generation and training overlap" if now <= bound == 1 else None
@@ -80,7 +80,7 @@ def grader_failing(history: History) -> Finding | None:
         explanation = f"{faults.values.mean():.2%} of samples could not be scored, and were left out."
         evidence = [Evidence(faults.name, 0.0, float(faults.values.max()), limit)]
         return Finding("info", int(faults.steps[failed[0]]), int(faults.steps[failed[-1]]), 0.99, explanation, evidence)
-    now = float(faults.values[max(stretch.end - faults.window + 1, 0) : stretch.end + 1].mean())
+    now = float(faults.values[max(stretch.focus - faults.window + 1, 0) : stretch.focus + 1].mean())
     explanation = f"The grader or judge fails on {now:.0%} of samples. They are left out, which can bias the rest."
     onset = int(failed[0]) if short else faults.onset(stretch)
     return verdict(faults, stretch, onset, explanation, critical=now >= 0.5, threshold=limit)
@@ -101,15 +101,14 @@ def _overfitted(history: History, reward: Series, heldout: Series) -> Finding | 
     best, now = float(heldout.mean[peak]), float(heldout.mean[-1])
     # Second differences ignore a steady trend. The best of many noisy scores is a lucky one, hence the wide margin.
     noise = 0.6 * median(np.abs(np.diff(heldout.values, 2))) if count >= 6 else 0.0
-    needed = max(history.limits.heldout_drop * min(history.progress.span, 2 * abs(best) or np.inf), 1e-9)
-    needed = max(needed, 5 * noise / heldout.window**0.5, history.limits.heldout_drop * history.progress.span / 2)
+    needed = max(history.limits.heldout_drop * history.progress.span, 5 * noise / heldout.window**0.5)
     lower = int((heldout.values[peak + 1 :] < best - needed / 2).sum())
     if best - now < needed * (1 if lower >= 2 else 2):
         return None
     last_good = int((heldout.mean >= best - min(needed / 2, noise)).nonzero()[0][-1])
     first = int(heldout.steps[max(last_good - heldout.window // 2, 0)]) + 1
-    trained = compare(reward, first, heldout.steps[-1])
-    if trained.after - trained.before <= reward.margin:
+    trained = Evidence(reward.name, *(float(reward.mean[reward.at(step)]) for step in (first, heldout.steps[-1])))
+    if trained.after - trained.before <= 2 * reward.margin:
         return None
     explanation = (
         f"The training reward rose from {trained.before:.3g} to {trained.after:.3g} while {heldout.name} fell from "

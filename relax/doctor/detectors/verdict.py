@@ -1,16 +1,17 @@
 """Turns a stretch of bad values into a finding, by the rules that all signatures share."""
 
 from relax.doctor.findings import Evidence, Finding, Severity
-from relax.doctor.series import Series, Stretch, median
+from relax.doctor.series import Series, Stretch
 
 
 def compare(series: Series, first_step: float, last_step: float, threshold: float | None = None) -> Evidence:
     """The metric's level just before `first_step`, or its first value, and its level at `last_step`."""
-    return Evidence(series.name, *(float(series.level[series.at(s)]) for s in (first_step - 1, last_step)), threshold)
+    before, after = series.level[[series.at(first_step - 1), series.at(last_step)]].tolist()
+    return Evidence(series.name, before, after, threshold)
 
 
-def latest(series: Series, stretch: Stretch) -> float:
-    return median(series.values[max(stretch.end - series.window + 1, 0) : stretch.end + 1])
+def level_in(series: Series, stretch: Stretch) -> float:
+    return float(series.level[stretch.focus])
 
 
 def verdict(
@@ -35,5 +36,6 @@ def verdict(
     # 0.9, which can halt a run, takes one further window of steps after the first full one.
     confidence = min(1 - 0.4 * 0.25 ** ((stretch.end - stretch.start) / series.window), 0.99)
     first, last = int(series.steps[onset]), int(series.steps[stretch.end])
-    evidence = [compare(series, first, last, threshold), *(compare(other, first, last) for other in also if other)]
+    focus = series.steps[stretch.focus]
+    evidence = [compare(series, first, focus, threshold), *(compare(other, first, focus) for other in also if other)]
     return Finding(severity, first, last, round(confidence, 2), explanation, evidence)
