@@ -14,9 +14,6 @@ import psutil
 from relax.errors import RelaxError, UsageError
 from relax.jobs import auth, network, ownership, private, processes
 
-# In the metadata of our drivers, so that cleanup can tell without starting anything whether it has work to do.
-DRIVER_MARK = "relax_driver"
-
 
 @dataclasses.dataclass(frozen=True)
 class Connection:
@@ -51,7 +48,7 @@ def _existing_cluster(address: str) -> Iterator[tuple[str, str | None]]:
 
     if "://" in address:
         raise UsageError(f"a run joins its cluster at the head's HOST:PORT, not at {address}. Try `relax submit`.")
-    head = Head(latest_local_address() if address == "auto" else address)
+    head = Head(address)
     head.check_versions()
     nodes = [node.ip for node in head.nodes()]
     if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
@@ -64,13 +61,6 @@ def _existing_cluster(address: str) -> Iterator[tuple[str, str | None]]:
         yield address, head.token
 
 
-def latest_local_address() -> str:
-    """The address of the cluster last started on this machine, which may have ended since."""
-    from ray._private.utils import read_ray_address
-
-    return read_ray_address() or network.join_address("127.0.0.1", network.GCS_PORT)
-
-
 @contextlib.contextmanager
 def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
     import ray
@@ -79,8 +69,7 @@ def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            job = ray.job_config.JobConfig(metadata={DRIVER_MARK: "1"})
-            ray.init(address, job_config=job, runtime_env=dict(runtime_env) or None, logging_level=logging.WARNING)
+            ray.init(address, runtime_env=dict(runtime_env) or None, logging_level=logging.WARNING)
         except ConnectionError as error:
             raise RelaxError(f"could not join the Ray cluster at {address}: {error.__cause__ or error}") from None
         yield

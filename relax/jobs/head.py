@@ -13,6 +13,7 @@ import grpc
 
 from relax.errors import RelaxError
 from relax.jobs import auth, network
+from relax.jobs.processes import number_from
 
 SECONDS = 20
 
@@ -42,9 +43,17 @@ def refusal(address: str, token: str | None) -> Refused:
     )
 
 
+def local_address() -> str:
+    """Where a cluster on this machine would be: at GCS_PORT, else where the last one was started, else the default."""
+    from ray._private.utils import read_ray_address
+
+    port = number_from(["GCS_PORT"], 1, 65535)
+    return (None if port else read_ray_address()) or network.join_address("127.0.0.1", port or network.GCS_PORT)
+
+
 class Head:
     def __init__(self, address: str) -> None:
-        self.host, self.port = network.split_address(address)
+        self.host, self.port = network.split_address(local_address() if address == "auto" else address)
         self.address = network.join_address(self.host, self.port)
         self.token = ours = None if auth.auth_is_off() else auth.find_token()
         self._cluster_id: str | None = None

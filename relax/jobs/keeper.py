@@ -21,7 +21,7 @@ from unittest import mock
 
 import psutil
 
-from relax.jobs import processes
+from relax.jobs import auth, processes
 from relax.jobs.node import NodeSpec
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -64,7 +64,10 @@ def _start_head(spec: NodeSpec) -> Any:
         def start_api_server(self, **options: Any) -> None:
             # Only this process asks the metadata services, and only if ~/ray_bootstrap_config.yaml is missing.
             Path(spec.folder, "ray_bootstrap_config.yaml").write_text("{}\n")
-            with processes.variables({"HOME": spec.folder, "PYTHONUSERBASE": site.getuserbase()}):
+            moved = {"HOME": spec.folder, "PYTHONUSERBASE": site.getuserbase()}
+            if not os.environ.get("RAY_AUTH_TOKEN_PATH") and auth.default_token_file().exists():
+                moved["RAY_AUTH_TOKEN_PATH"] = str(auth.default_token_file())
+            with processes.variables(moved):
                 super().start_api_server(**options)
 
     parameters = _parameters(
@@ -114,9 +117,8 @@ def _finish(spec: NodeSpec, node: Any, status: int) -> NoReturn:
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
-    if spec.role == "private":
-        shutil.rmtree(spec.folder, ignore_errors=True)
-    elif spec.role == "head" and node is not None:
+    shutil.rmtree(spec.folder, ignore_errors=True)
+    if spec.role == "head" and node is not None:
         with contextlib.suppress(OSError):
             pointer = Path(node.temp_dir, "ray_current_cluster")
             if pointer.read_text() == node.address:

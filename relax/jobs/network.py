@@ -85,7 +85,7 @@ def main_address() -> str:
 
 def without_proxy(hosts: Iterable[str], also: str = "") -> dict[str, str]:
     """`no_proxy`, in both spellings, with `hosts` added to what is already exempt here and in `also`."""
-    present = ",".join([os.environ.get("no_proxy", ""), os.environ.get("NO_PROXY", ""), also])  # noqa: SIM112
+    present = ",".join([os.environ.get("no_proxy", ""), os.environ.get("NO_PROXY", ""), also])
     names = [name.strip() for name in [*present.split(","), "localhost", "127.0.0.1", *hosts]]
     value = "*" if "*" in names else ",".join(dict.fromkeys(filter(None, names)))
     return {"no_proxy": value, "NO_PROXY": value}

@@ -5,17 +5,37 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Literal
 
 from relax.errors import RelaxError
+from relax.jobs import network, processes
+
+KEEPER_MODULE = "relax.jobs.keeper"
+
+# A Unix socket's path holds 103 bytes on macOS, and Ray adds up to 64 to the folder that it is given.
+LONGEST_TEMP_BASE = 24
+
+
+def temp_base() -> Path:
+    """The folder in which to make Ray's: RAY_TMPDIR or the system's, unless its path is too long for sockets."""
+    base = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
+    if len(bytes(base)) > LONGEST_TEMP_BASE:
+        return Path("/tmp")
+    base.mkdir(parents=True, exist_ok=True)
+    return base
+
+
+def new_folder() -> str:
+    return tempfile.mkdtemp(prefix="relax-", dir=temp_base())
 
 
 @dataclasses.dataclass(frozen=True)
 class NodeSpec:
     role: Literal["private", "head", "worker"]
     ip: str
-    folder: str  # For the keeper's own files. A private node removes it at the end.
+    folder: str  # For the keeper's own files. It is removed at the end.
     parent_pid: int | None  # The node ends when this process does. None: it runs until told to stop.
     head_address: str | None = None  # Of a worker.
     port: int = 0
@@ -30,21 +50,22 @@ class Keeper:
 
     def __init__(self, spec: NodeSpec) -> None:
         self.log = Path(spec.folder) / "node.log"
-        # Jobs run `python3`, which must be the one that has Ray even if its environment was never activated.
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-        environment = os.environ | {"PATH": path, "RAY_USAGE_STATS_ENABLED": "0"}
+        environment = os.environ | network.without_proxy([spec.ip])
+        environment |= {"PATH": processes.path_with_our_python(), "RAY_USAGE_STATS_ENABLED": "0"}
+        if spec.ip == "127.0.0.1" and spec.role == "head":  # Else Ray swaps it for a guess at the machine's address.
+            environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         for name in ("RAY_ADDRESS", "RUNTIME_ENV_JSON", "RELAX_ENTRYPOINT_MODE", "RELAX_OWNER"):
             environment.pop(name, None)
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "relax.jobs.keeper", json.dumps(dataclasses.asdict(spec))],
+                [sys.executable, "-m", KEEPER_MODULE, json.dumps(dataclasses.asdict(spec))],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=environment,
                 start_new_session=True,  # Ctrl-C is for the driver, which still needs Ray while it winds down.
             )
-        self._messages = self.log.open("rb")  # Stays readable after a private keeper has removed its folder.
+        self._messages = self.log.open("rb")  # Stays readable after the keeper has removed its folder.
 
     def address(self) -> str:
         """The cluster's address."""
@@ -53,7 +74,8 @@ class Keeper:
             if address := answer.readline().decode().strip():
                 return address
             self.process.wait()
-            reason = "\n".join(messages.read().decode(errors="replace").splitlines()[-15:])
+            lines = messages.read().decode(errors="replace").splitlines()
+        reason = "\n".join([line for line in lines if "\tINFO " not in line][-15:])
         raise RelaxError(f"Ray did not start on this machine:\n{reason}")
 
     def stop(self) -> None:

@@ -4,16 +4,12 @@ import contextlib
 import os
 import shutil
 import socket
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 from relax.jobs import auth, processes
-from relax.jobs.node import Keeper, NodeSpec
-
-# A Unix socket's path holds 103 bytes on macOS, and Ray adds up to 64 to the folder that it is given.
-LONGEST_TEMP_DIR = 24
+from relax.jobs.node import Keeper, NodeSpec, new_folder
 
 SETTINGS = {
     "RAY_AUTH_MODE": "token",
@@ -43,10 +39,7 @@ def listen_on_loopback() -> None:
 @contextlib.contextmanager
 def private_cluster(num_gpus: int | None) -> Iterator[str]:
     """Yields the cluster's address, with this process's environment set up to join it."""
-    base = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    base = str(Path(base).absolute())
-    usable = len(os.fsencode(base)) <= LONGEST_TEMP_DIR and Path(base).is_dir()
-    folder = tempfile.mkdtemp(prefix="relax-", dir=base if usable else "/tmp")
+    folder = new_folder()
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         token_file = Path(folder, "auth_token")

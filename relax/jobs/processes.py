@@ -2,10 +2,40 @@
 
 import contextlib
 import os
+import signal
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import psutil
+
+from relax.errors import UsageError
+
+
+def number_from(names: Iterable[str], lowest: int = 0, highest: int = 10**9) -> int | None:
+    """The whole number in the first of these variables that is set."""
+    for name in names:
+        if text := os.environ.get(name, "").strip():
+            if not (text.isdecimal() and lowest <= int(text) <= highest):
+                raise UsageError(f"{name} must be a whole number from {lowest} to {highest}, not {text!r}.")
+            return int(text)
+    return None
+
+
+def path_with_our_python(path: str | None = None) -> str:
+    """PATH, such that `python3`, `ray` and `relax` are ours even if their environment was never activated."""
+    return os.pathsep.join([str(Path(sys.executable).parent), path or os.environ.get("PATH", os.defpath)])
+
+
+def exit_on_sigterm() -> None:
+    """Lets `finally` blocks run when a scheduler ends this process."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def shell_status(code: int) -> int:
+    """Python reports death by a signal as a negative number."""
+    return 128 - code if code < 0 else code
 
 
 def set_variables(values: Mapping[str, str | None]) -> None:

@@ -59,11 +59,11 @@ def verify_paths(node_ids: Iterable[str], readable: dict[str, str], run_dir: Pat
         witness.parent.mkdir(parents=True, exist_ok=True)
         witness.touch()
         try:
-            for node, answer in [
-                (node, inspect.options(scheduling_strategy=on_node).remote(readable, str(witness)))
-                for node in others
-                for on_node in [NodeAffinitySchedulingStrategy(node, soft=False)]
-            ]:
+            answers = {}
+            for node in others:
+                on_node = inspect.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+                answers[node] = on_node.remote(readable, str(witness))
+            for node, answer in answers.items():
                 try:
                     problems += [f"node {ips[node]} {problem}" for problem in ray.get(answer, timeout=SECONDS)]
                 except ray.exceptions.GetTimeoutError:

@@ -1,0 +1,90 @@
+"""Cleanup by ownership. Only a driver can delete one Serve app or reach every node, so this submits `sweep`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import relax
+from relax.errors import RelaxError
+from relax.jobs import processes
+
+if TYPE_CHECKING:
+    from relax.jobs.client import Cluster, JobState
+
+log = logging.getLogger(__name__)
+
+RESULT_PREFIX = "relax-cleanup-v1 "
+MODE_KEY = "relax_cleanup"
+SECONDS = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class Leftover:
+    kind: str
+    name: str
+    job: str | None  # The id of the driver that made it.
+    gone: bool
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}" + (f", of job {self.job}" if self.job else "")
+
+
+def is_sweep(job: JobState) -> bool:
+    return MODE_KEY in job.metadata
+
+
+def _ended_since_last_sweep(jobs: list[JobState]) -> list[str]:
+    swept = [job.started for job in jobs if job.metadata.get(MODE_KEY) == "remove" and job.status == "SUCCEEDED"]
+    since = max(swept, default=0)
+    return [
+        job.driver_id for job in jobs if job.driver_id and job.ended and job.finished >= since and not is_sweep(job)
+    ]
+
+
+def clean(cluster: Cluster, *, dry_run: bool = False) -> list[Leftover]:
+    """Removes what our ended jobs left, or with `dry_run` only lists it."""
+    from relax.jobs.log_stream import raw_log
+
+    jobs = cluster.jobs()
+    if not any(job.driver_id and not is_sweep(job) for job in jobs):
+        return []
+    mode = "list" if dry_run else "remove"
+    job_id = f"relax-cleanup-{secrets.token_hex(4)}"
+    # The cluster may have another version of Relax, or none.
+    runtime_env: dict[str, object] = {"py_modules": [str(Path(relax.__file__).parent)], "excludes": ["__pycache__"]}
+    if cluster.is_local:
+        runtime_env["env_vars"] = {"PATH": processes.path_with_our_python("${PATH}")}
+    command = ["python3", "-P", "-m", "relax.jobs.sweep", mode, *_ended_since_last_sweep(jobs)[-1000:]]
+    cluster.submit(job_id, " ".join(command), runtime_env, {MODE_KEY: mode})
+    try:
+        cluster.wait(job_id, SECONDS)
+    finally:
+        sweep = cluster.stop(job_id)
+    lines = b"".join(raw_log(cluster, job_id, follow=False)).decode(errors="replace").splitlines()
+    result = next((line for line in lines if line.startswith(RESULT_PREFIX)), None)
+    if result is None:
+        raise RelaxError(f"cleanup did not finish ({sweep.status}): {sweep.message} See `relax logs {job_id}`.")
+    # Earlier sweeps would fill the list of jobs. A recent one may still be being read by whoever started it.
+    for job in jobs if not dry_run else []:
+        if is_sweep(job) and job.ended and job.finished < sweep.started - 60:
+            with contextlib.suppress(RelaxError):
+                cluster.forget(job.id)
+    return [Leftover(**entry) for entry in json.loads(result.removeprefix(RESULT_PREFIX))]
+
+
+def clean_if_needed(cluster: Cluster) -> None:
+    """Cleans up if a job has ended since the last time. A failure is reported, and stops nothing."""
+    if not _ended_since_last_sweep(cluster.jobs()):
+        return
+    log.info("Cleaning up after ended jobs.")
+    try:
+        for leftover in clean(cluster):
+            log.info("%s %s.", "Removed" if leftover.gone else "Could not remove", leftover)
+    except RelaxError as error:
+        log.warning("Going on, although %s", error)

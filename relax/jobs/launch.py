@@ -1,0 +1,105 @@
+"""Runs a run script against a cluster, and keeps track of the jobs that it submits."""
+
+import contextlib
+import json
+import math
+import os
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+import relax
+from relax.errors import UsageError
+from relax.jobs import cleanup, log_file, processes, runtime_env
+from relax.jobs.client import Cluster, JobState
+from relax.jobs.head import Unreachable
+from relax.jobs.submit import LOG_KEY
+
+
+def check_script(script: str) -> None:
+    if not os.access(script, os.R_OK) or Path(script).is_dir():
+        raise UsageError(f"cannot read the run script {script}.")
+
+
+def script_variables(cluster: Cluster, mode: str) -> dict[str, str]:
+    """Readies the cluster for a run script, and returns what the script expects of its entrypoint."""
+    cluster.check_versions()
+    environment = runtime_env.build(cluster.nodes(), local=cluster.is_local, new_launch=True)
+    cleanup.clean_if_needed(cluster)
+    shapes = Path(relax.__file__).parents[1] / "scripts" / "models"
+    return cluster.variables() | {
+        "RELAX_ENTRYPOINT_MODE": mode,
+        "MODEL_CONFIG_DIR": os.environ.get("MODEL_CONFIG_DIR") or str(shapes),
+        "MASTER_ADDR": environment["env_vars"]["MASTER_ADDR"],
+        "RUNTIME_ENV_JSON": json.dumps(environment),
+    }
+
+
+class Launch:
+    """One run of a run script."""
+
+    def __init__(self, cluster: Cluster, command: Sequence[str], mode: str, output: BinaryIO | None = None) -> None:
+        variables = script_variables(cluster, mode)
+        environment = os.environ | variables | {"PATH": processes.path_with_our_python()}
+        environment.pop("RAY_API_SERVER_ADDRESS", None)  # It would override RAY_ADDRESS.
+        self.cluster = cluster
+        self.name = Path(command[0]).stem.removeprefix("run-")
+        self._id = json.loads(variables["RUNTIME_ENV_JSON"])["env_vars"][runtime_env.LAUNCH_VARIABLE]
+        # Descriptors stay open because the script may be one: <(echo sleep 10d).
+        self.script = subprocess.Popen(
+            ["bash", *command], env=environment, close_fds=False, stdout=output, stderr=output
+        )
+
+    def jobs(self) -> list[JobState]:
+        """Those that the script has submitted so far, oldest first."""
+        return [job for job in self.cluster.jobs() if job.variables.get(runtime_env.LAUNCH_VARIABLE) == self._id]
+
+    def new_jobs(self, patience: float = math.inf) -> Iterator[JobState]:
+        """Yields each job as it appears, until the script ends or has submitted nothing for `patience` seconds."""
+        seen = set()
+        began = time.monotonic()
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):  # A script may run for days: ask ever less often.
+                self.script.wait(min(1 + (time.monotonic() - began) / 30, 60))
+            running = self.script.poll() is None
+            with contextlib.suppress(*([Unreachable] if running else [])):
+                for job in self.jobs():
+                    if job.id not in seen:
+                        seen.add(job.id)
+                        yield job
+                        began = time.monotonic()
+            if not running or time.monotonic() - began > patience:
+                return
+
+    def end_script(self) -> None:
+        if self.script.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                script = psutil.Process(self.script.pid)
+                processes.kill([script, *script.children(recursive=True)])
+            self.script.wait()
+
+
+def run_script(cluster: Cluster, command: Sequence[str], *, mode: str, wait: bool) -> int:
+    """The exit status of the script's last job if that failed and we `wait`, else that of the script."""
+    launch = Launch(cluster, command, mode)
+    last = None
+    copiers = []
+    try:
+        for last in launch.new_jobs():
+            if LOG_KEY not in last.metadata:  # It came through Ray's command, which keeps no log.
+                file = log_file.create(launch.name)
+                log_file.announce(last.id, file)
+                copiers.append(log_file.fill_in_background(cluster, last.id, file))
+    finally:
+        launch.end_script()
+    status = processes.shell_status(launch.script.returncode)
+    if not wait or last is None:
+        return status
+    for copier in copiers:
+        copier.wait()
+    # The script's own status will not do: `ray job submit ... | tee` succeeds whatever the job did.
+    return cluster.wait(last.id, math.inf).exit_status or status

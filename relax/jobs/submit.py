@@ -1,0 +1,63 @@
+"""Submits one command as a job."""
+
+import logging
+import os
+import secrets
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from relax.errors import RelaxError
+from relax.jobs import cleanup, log_file, runtime_env
+from relax.jobs.client import Cluster
+
+log = logging.getLogger(__name__)
+
+# In a job's metadata: the file that its log is being copied to.
+LOG_KEY = "relax_log"
+
+
+def wants_to_wait() -> bool:
+    return os.environ.get("RAY_NO_WAIT", "").lower() in ("", "0", "false", "no")
+
+
+def submit(
+    cluster: Cluster,
+    command: Sequence[str],
+    *,
+    name: str,
+    wait: bool,
+    working_dir: str | None = None,
+    forward: Sequence[str] = (),
+) -> int:
+    """Prints the job's id and the path of its log. Returns the job's exit status, or 0 if not waiting for it."""
+    cluster.check_versions()
+    environment = runtime_env.build(
+        cluster.nodes(), local=cluster.is_local, new_launch=False, working_dir=working_dir, named=forward
+    )
+    entrypoint = shlex.join(command)
+    if cluster.is_local and "working_dir" not in environment:
+        # Relative paths then mean what they mean here, and not wherever the cluster was started.
+        entrypoint = f"cd {shlex.quote(str(Path.cwd()))} && {entrypoint}"
+    cleanup.clean_if_needed(cluster)
+
+    file = log_file.create(name)
+    job_id = f"{log_file.slug(name)}-{secrets.token_hex(4)}"
+    try:
+        cluster.submit(job_id, entrypoint, environment, {LOG_KEY: str(file)})
+    except RelaxError:
+        file.unlink()
+        raise
+    try:
+        log_file.announce(job_id, file)
+        if not wait:
+            log_file.fill_in_background(cluster, job_id, file)
+            return 0
+        job = log_file.fill(cluster, job_id, file, echo=sys.stdout.buffer)
+    except (KeyboardInterrupt, BrokenPipeError):
+        log_file.fill_in_background(cluster, job_id, file)
+        log.warning("The job goes on. To end it: relax stop --address %s %s", cluster.address, job_id)
+        raise
+    log.info("Job %s %s.%s", job_id, job.status.lower(), f" For the cause: relax triage {file}" if job.failed else "")
+    return job.exit_status
