@@ -9,7 +9,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import NoReturn
 
 import torch
@@ -50,3 +50,6 @@ if importlib.util.find_spec(KERNELS) is None:
     if torch.version.cuda is None and "+cpu" not in importlib.metadata.version("torchvision"):
         for operator in ("nms", "qnms"):
             torch.library.define(f"torchvision::{operator}", "(Tensor boxes, Tensor scores, float limit) -> Tensor")
+
+# Routing replay asks for its host buffer to be pinned, which means nothing without a GPU. 0 is success.
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
