@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -84,8 +85,9 @@ def server_flags(settings: Settings, model: Path, config: PretrainedConfig, devi
         }
     elif settings.colocate:
         # The rest is for the trainer's contexts, and for the weights that it gathers while the engine is loaded.
-        defaults = {"enable-memory-saver": [], "mem-fraction-static": ["0.7"]}
-    ours = {
+        defaults = {"mem-fraction-static": ["0.7"], "enable-memory-saver": []}
+        defaults["enable-draft-weights-cpu-backup"] = []  # No update would bring a speculative draft model back.
+    ours: dict[str, list[str]] = {
         "model-path": [str(model)],
         "device": [device],
         "dtype": [settings.dtype_on(device)],
@@ -121,6 +123,9 @@ def server_environment(settings: Settings, device: str, ranks: int, threads: int
         "no_proxy": proxy_exempt,
         "SGLANG_USE_CPU_ENGINE": "1" if device == "cpu" else "0",
     }
+    # It builds kernels with the ninja of its own environment.
+    tools = Path(shutil.which(interpreter(settings, device)) or sys.executable).parent
+    environment["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
         environment["OMP_NUM_THREADS"] = str(max(1, threads // ranks))

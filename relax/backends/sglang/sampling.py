@@ -144,6 +144,11 @@ def _append(response: Response, meta: dict[str, Any], prompt_length: int, served
             raise RelaxError("SGLang returned no experts, which --use-rollout-routing-replay needs.")
         rows = prompt_length + len(response.tokens) + len(sampled) - 1
         experts = np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32)
+        if served.expert_shape[1] > 1 and not experts.any():
+            raise RelaxError(
+                "SGLang's MoE kernel does not record the experts that it chose. "
+                "--use-rollout-routing-replay needs one that does: pass --sglang-moe-runner-backend triton."
+            )
         response.experts = experts.reshape(rows, *served.expert_shape).astype(np.int16)
     response.log_probs += [log_prob for log_prob, *_ in sampled]
     response.tokens += [token for _, token, *_ in sampled]

@@ -1,9 +1,11 @@
 """A broadcast over gloo or NCCL, in a group that torch.distributed's default group knows nothing of."""
 
 import contextlib
+import os
 import socket
 import threading
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
@@ -47,7 +49,8 @@ class Member:
         if meeting.backend == "nccl":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
-            self._group = dist.ProcessGroupNCCL(store, rank, meeting.world_size, options)
+            with _surviving_dead_peers():
+                self._group = dist.ProcessGroupNCCL(store, rank, meeting.world_size, options)
         else:
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
@@ -65,8 +68,21 @@ class Member:
 
     def leave(self) -> None:
         if self.meeting.backend == "nccl":
-            # Unlike a shutdown, this waits for no peer, and keeps the watchdog from ending our process.
-            self._group.abort()
+            self._group.abort()  # Unlike a shutdown, this waits for no peer.
+
+
+@contextlib.contextmanager
+def _surviving_dead_peers() -> Iterator[None]:
+    """A group reads this as it is built. 2 makes a lost peer an exception; by default it ends the whole process."""
+    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before, os.environ[name] = os.environ.get(name), "2"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def _family(address: str) -> socket.AddressFamily:
@@ -129,8 +145,6 @@ class BroadcastRoute(Route):
         self._sent: Future[None] = Future()
 
     def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
         # On a thread, so that the caller hears of a dead engine at once rather than when the broadcast times out.
         self._sent = Future()
         bucket = self.buffers[slot][: entries[-1].end]

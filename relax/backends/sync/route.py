@@ -82,5 +82,10 @@ class Route(abc.ABC):
     def settle(self) -> None:  # noqa: B027
         """Called once the engines have loaded the last bucket."""
 
+    def rest(self) -> None:
+        """Called between syncs. Host buffers are kept, being slow to make; a GPU's memory is wanted for training."""
+        if self.device.type == "cuda":
+            self.buffers.clear()
+
     def close(self) -> None:
         self.buffers.clear()

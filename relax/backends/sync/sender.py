@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections.abc import Callable
@@ -75,9 +76,14 @@ class Sender:
         if entries:
             self._dispatch(slot, entries, deliver)
         self._settle()
+        for route in self._routes:
+            route.rest()
 
     def _dispatch(self, slot: int, entries: list[Entry], deliver: Deliver) -> None:
         self._settle()
+        # Before any route starts: a broadcast that is under way ends only after `deliver`, so this would never return.
+        for device in {route.device for route in self._routes if route.device.type == "cuda"}:
+            torch.cuda.synchronize(device)
         parcels = [parcel for route in self._routes for parcel in route.dispatch(slot, tuple(entries))]
         by_position = dict(zip(self._positions, parcels, strict=True))
         self._loading = _in_background(deliver([by_position[position] for position in sorted(by_position)]))
@@ -133,7 +139,9 @@ def choose_transport(mode: str, receiver: Receiver, host: str, gpu: str | None) 
         raise UsageError(f"--weight-sync shared cannot reach an engine that {where}. Use auto, collective or disk.")
     if receiver.host != host or mode == "collective" or (mode == "auto" and nccl):
         return "nccl" if nccl else "gloo"
-    return "gpu" if same_gpu else "memory"
+    # Sharing expandable segments takes the right to trace the other process, which containers seldom grant.
+    allocator = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    return "gpu" if same_gpu and "expandable_segments:True" not in allocator else "memory"
 
 
 def make_sender(

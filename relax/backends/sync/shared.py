@@ -109,13 +109,12 @@ class GpuRoute(Route):
         self._receivers = receivers
 
     def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
-        torch.cuda.synchronize(self.device)
         buffer, gpu = self.buffers[slot], gpu_uuid(self.device)
         return [
             GpuParcel(entries, gpu, tuple(reductions.reduce_tensor(buffer)[1] for _ in range(receiver.ranks)))
             for receiver in self._receivers
         ]
 
-    def close(self) -> None:
-        super().close()
+    def rest(self) -> None:
+        super().rest()
         torch.cuda.ipc_collect()

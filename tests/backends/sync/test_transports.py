@@ -40,10 +40,10 @@ def weights(seed, device="cpu"):
 class Engines:
     """Processes that load parcels, and what each has loaded."""
 
-    def __init__(self, count, device="cpu"):
-        self.pools = [self.spawn() for _ in range(count)]
-        self.devices = [device] * count
-        self.loaded = [{} for _ in range(count)]
+    def __init__(self, *devices):
+        self.pools = [self.spawn() for _ in devices]
+        self.devices = devices
+        self.loaded = [{} for _ in devices]
         self.parcels = []
 
     @staticmethod
@@ -79,7 +79,7 @@ class Engines:
 
 @pytest.fixture(scope="module")
 def engines():
-    engines = Engines(2)
+    engines = Engines("cpu", "cpu")
     yield engines
     engines.close()
 
@@ -218,6 +218,11 @@ def test_nccl_is_chosen_only_between_distinct_gpus(mode, receiver, own_gpu, tran
     assert choose_transport(mode, receiver, "a", own_gpu) == transport
 
 
+def test_expandable_segments_are_not_shared(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert choose_transport("auto", on_gpus("a", "gpu0"), "a", "gpu0") == "memory"
+
+
 @pytest.mark.parametrize(("host", "cause"), [("b", "another host"), (None, "--sglang-urls")])
 def test_shared_memory_is_refused_for_an_engine_elsewhere(tmp_path, host, cause):
     with pytest.raises(UsageError, match=cause):
@@ -237,13 +242,16 @@ def test_split_experts_are_what_transformers_writes_to_a_checkpoint(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("index", "description"), [(0, "device memory"), (1, "a nccl broadcast")])
-def test_between_gpus(tmp_path, index, description):
-    if torch.cuda.device_count() <= index:
+@pytest.mark.parametrize(
+    ("indices", "description"),
+    [([0], "device memory"), ([1], "a nccl broadcast"), ([1, 0], "a nccl broadcast and device memory")],
+)
+def test_between_gpus(tmp_path, indices, description):
+    if torch.cuda.device_count() <= max(indices):
         pytest.skip("needs two GPUs")
-    engines = Engines(1, f"cuda:{index}")
-    gpu = str(torch.cuda.get_device_properties(index).uuid)
-    sender = sender_to([replace(HERE, device="cuda", gpus=(gpu,))], "auto", tmp_path, "cuda:0")
+    engines = Engines(*(f"cuda:{index}" for index in indices))
+    gpus = [str(torch.cuda.get_device_properties(index).uuid) for index in indices]
+    sender = sender_to([replace(HERE, device="cuda", gpus=(gpu,)) for gpu in gpus], "auto", tmp_path, "cuda:0")
     try:
         assert sender.description == description
         for seed in (1, 2):
