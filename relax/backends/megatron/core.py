@@ -4,19 +4,22 @@ import importlib.util
 import logging
 import warnings
 
+import torch
+
 from relax.errors import UsageError
 
 if importlib.util.find_spec("megatron") is None:
     raise UsageError("--train-backend megatron needs megatron-core. Install it with: pip install 'relax-rl[megatron]'")
 
-if importlib.util.find_spec("triton") is None:
+if not torch.cuda.is_available():
     from relax.backends.megatron import cpu_shim
 
     cpu_shim.before_import()
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")
-    logging.getLogger("megatron").setLevel(logging.ERROR)
+for _talkative in ("megatron", "torch.utils.cpp_extension"):
+    logging.getLogger(_talkative).setLevel(logging.ERROR)
+
+with warnings.catch_warnings(action="ignore"):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
     from megatron.core.models.gpt import GPTModel

@@ -70,7 +70,10 @@ def _torch_without_a_gpu() -> types.ModuleType:
 
 
 def before_import() -> None:
-    """megatron-core 0.19 imports Triton for one GPU feature, and CPU builds of torch come without it."""
+    # Where these are installed, as in a GPU image, Megatron calls their kernels whatever the device.
+    for name in ("transformer_engine", "apex"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    # megatron-core 0.19 imports Triton for one GPU feature, and CPU builds of torch come without it.
     if importlib.util.find_spec("triton") is None:
         name = "megatron.core.transformer.moe.ops.paged_stash"
         module = sys.modules.setdefault(name, types.ModuleType(name))
@@ -79,7 +82,7 @@ def before_import() -> None:
 
 def install() -> None:
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils, token_dispatcher
+    from megatron.core.transformer.moe import token_dispatcher
 
     view = _torch_without_a_gpu()
     for name, module in list(sys.modules.items()):
@@ -91,7 +94,6 @@ def install() -> None:
     token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, **kwargs: (
         value.numpy() if as_numpy and torch.is_tensor(value) else value
     )
-    moe_utils.te_general_gemm = None
     # Megatron's fusions are `torch.compile`d, which on the CPU needs a C++ compiler, and minutes.
     torch.compiler.set_stance("force_eager")
 

@@ -52,10 +52,9 @@ class Local:
 def map_parameters(model: Model) -> list[Local]:
     found = [_map(model, name, parameter) for name, parameter in model.named_parameters()]
     for local in found:
-        # Megatron marks what is split only while it initialises weights, and counts the rest once in the gradient's
-        # norm. It marks experts only at EP above 1, although at expert TP below TP they have replicas of their own.
-        is_split = local.is_expert or local.pieces[0].block != (slice(None),)
-        vars(local.parameter).update(tensor_model_parallel=is_split, allreduce=not local.is_expert)
+        # This picks the ranks over which the gradient is summed. Megatron 0.16 picks the experts' own only at EP
+        # above 1, although at an expert TP below TP they have more replicas than the other weights even without EP.
+        vars(local.parameter)["allreduce"] = not local.is_expert
     return found
 
 

@@ -59,7 +59,8 @@ class Packer:
         """`routing` is the number of layers with experts and the top k, if the engine's experts are to be replayed."""
         trajectories = [batch[index] for index in members] or [_FILLER]
         sequences = packing.model_inputs(trajectories)
-        bounds = None
+        bounds: Ints | None = None
+        held: Ints
         if self.share_prefixes:
             pack = packing.Pack.of(sequences)
             paths, size = pack.paths, _round_up(len(pack.tokens), self.multiple)

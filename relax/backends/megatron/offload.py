@@ -17,9 +17,10 @@ class Parked:
             self._sizes[storage] = storage.nbytes()
             storage.resize_(0)
 
-    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The values that a kept tensor had, on the host."""
-        copy = self._copies[tensor.untyped_storage()]
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The copy of a kept tensor on the host. Any other tensor is returned as it is."""
+        if (copy := self._copies.get(tensor.untyped_storage())) is None:
+            return tensor
         return torch.empty(0, dtype=tensor.dtype).set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def restore(self) -> None:

@@ -109,10 +109,10 @@ class Optimizer:
     def step(self, lr: float) -> tuple[float, float]:
         """Returns the gradient's norm before clipping, and the size of the change relative to the weights."""
         self._chain.prepare_grads()
-        norm = float(self._chain.get_grad_norm())
+        norm = self._gradient_norm()
         if not math.isfinite(norm):
             return norm, 0.0
-        if self.shards and 0 < self._clip < norm + 1e-6:
+        if self.shards and 0 < self._clip < norm:
             gradients: Any = [shard.main.grad for shard in self.shards.values()]
             torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
         before = self._sample()
@@ -123,6 +123,14 @@ class Optimizer:
         squares = torch.stack([(self._sample() - before).square().sum(), before.square().sum()])
         dist.all_reduce(squares)
         return norm, float((squares[0] / squares[1]).sqrt())
+
+    def _gradient_norm(self) -> float:
+        """Megatron's own relies on marks that it sets only on weights that it has initialised itself."""
+        gradients: Any = [shard.main.grad for local, shard in self.shards.items() if not local.is_duplicate]
+        squares = [torch.zeros((), device=self._device), *(torch.dot(gradient, gradient) for gradient in gradients)]
+        total = torch.stack(squares).double().sum()
+        dist.all_reduce(total)
+        return math.sqrt(total)
 
     def _sample(self) -> torch.Tensor:
         """Some of the master weights, each scaled to stand for those that were left out."""
@@ -140,15 +148,6 @@ class Optimizer:
                 local.parameter.data.copy_(value)
             if shard := self.shards.get(local):
                 shard.state[kind].copy_(value.view(-1)[shard.span])
-
-    def expand(self, kind: Kind, local: Local) -> torch.Tensor | None:
-        """This rank's run of the state, in the parameter's shape, amid zeros."""
-        if local not in self.shards:
-            return None
-        shard = self.shards[local]
-        value = torch.zeros(local.parameter.shape, dtype=torch.float32, device=self._device)
-        value.view(-1)[shard.span] = shard.state[kind]
-        return value
 
 
 def _zeros(like: torch.Tensor, on_host: bool) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Routing replay: tokens go to the experts that the engine chose, weighted by the trainer's own router."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from relax.sample import Batch, Ints, Trajectory
 class Replay:
     """Holds the experts of the pass under way, [tokens, layers with experts, top k], for a model's routers."""
 
-    def __init__(self, layers: torch.nn.ModuleList, model: Architecture) -> None:
+    def __init__(self, layers: Iterable[Any], model: Architecture) -> None:
         self.experts: torch.Tensor | None = None
         for layer in layers:
             if hasattr(layer.mlp, "router"):

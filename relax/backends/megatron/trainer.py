@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import json
 import logging
-import warnings
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +23,7 @@ from relax.backends.megatron.microbatch import MicroBatch, Packer
 from relax.backends.megatron.model import Model, uses_transformer_engine
 from relax.backends.megatron.offload import Parked
 from relax.backends.megatron.optimizer import Kind, Optimizer
+from relax.backends.megatron.process import building_on, join, select_device
 from relax.backends.megatron.replay import with_checked_routes
 from relax.backends.megatron.weights import Weights
 from relax.backends.models import load_config, model_folder
@@ -51,8 +49,8 @@ class MegatronTrainer:
         shape = Architecture.of(self._hf_config)
         engine = uses_transformer_engine(settings, rank.device)
 
-        with _on_device(self._device):
-            _join(settings, rank, Layout.of(settings, shape, rank.world_size))
+        with building_on(self._device):
+            join(settings, rank, Layout.of(settings, shape, rank.world_size))
             replay = settings.use_rollout_routing_replay and shape.experts > 0
             self._policy = Model(settings, self._hf_config, rank.device, replay)
             self._weights = Weights(map_parameters(self._policy), self._hf_config, self._device)
@@ -147,18 +145,26 @@ class MegatronTrainer:
 
     def _own_weight(self, local: Local) -> torch.Tensor | None:
         group = self._ddp.expt_dp_group if local.is_expert else self._ddp.dp_cp_group
-        if group.rank() > 0:
+        return self._readable(local.parameter.detach()) if group.rank() == 0 else None
+
+    def _own_state(self, kind: Kind, local: Local) -> torch.Tensor | None:
+        if (shard := self._optimizer.shards.get(local)) is None:
             return None
-        return self._parked.copy_of(local.parameter) if self._parked else local.parameter.detach()
+        value = torch.zeros(local.parameter.shape, dtype=torch.float32, device=self._device)
+        value.view(-1)[shard.span] = self._readable(shard.state[kind])
+        return value
+
+    def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._parked.readable(tensor) if self._parked else tensor
 
     def save(self, folder: Path) -> None:
         """All is stored whole and under Hugging Face's names, so any layout can load it."""
-        dtype, was_parked = self._policy.config.params_dtype, self._parked is not None
-        self.onload()
+        select_device(self._device)
+        dtype = self._policy.config.params_dtype
         self._weights.write(folder / "model", self._own_weight, dtype)
         kinds: list[Kind] = ["exp_avg", "exp_avg_sq"]
         for kind in kinds if dtype == torch.float32 else ["master", *kinds]:
-            state = functools.partial(self._optimizer.expand, kind)
+            state = functools.partial(self._own_state, kind)
             self._weights.write(folder / "optimizer" / kind, state, torch.float32)
         if dist.get_rank() == 0:
             config = copy.deepcopy(self._hf_config)
@@ -169,8 +175,6 @@ class MegatronTrainer:
             stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
             (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
         dist.barrier()
-        if was_parked:
-            self.offload()
 
     def load(self, folder: Path) -> None:
         steps = _saved_steps(folder)
@@ -196,46 +200,10 @@ class MegatronTrainer:
             )
 
     def onload(self) -> None:
+        select_device(self._device)
         if self._parked:
             self._parked.restore()
             self._parked = None
-
-
-@contextlib.contextmanager
-def _on_device(device: torch.device) -> Iterator[None]:
-    """The setting in which Megatron's objects are built."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))  # Advice on kernels that are optional.
-        if device.type == "cpu":
-            from relax.backends.megatron import cpu_shim
-
-            cpu_shim.install()
-            stack.enter_context(cpu_shim.building())
-        else:
-            torch.cuda.set_device(device.index or 0)
-        yield
-
-
-def _join(settings: Settings, rank: Rank, layout: Layout) -> None:
-    minutes = settings.distributed_timeout_minutes
-    if not dist.is_initialized():
-        timeout = timedelta(minutes=minutes)
-        store: dist.Store = dist.HashStore()
-        if rank.world_size > 1:
-            store = dist.TCPStore(rank.master_address, rank.master_port, rank.world_size, rank.rank == 0, timeout)
-        backend = "gloo" if rank.device == "cpu" else "nccl"
-        dist.init_process_group(backend, store=store, rank=rank.rank, world_size=rank.world_size, timeout=timeout)
-    core.parallel_state.destroy_model_parallel()
-    core.parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=layout.etp,
-        distributed_timeout_minutes=minutes,
-        create_gloo_process_groups=False,
-    )
-    core.tensor_parallel.model_parallel_cuda_manual_seed(settings.seed)
 
 
 def _packer(model: Model) -> Packer:

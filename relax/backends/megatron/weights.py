@@ -105,7 +105,7 @@ class Weights:
         rank, ranks = dist.get_rank(), dist.get_world_size()
         folder.mkdir(parents=True, exist_ok=True)
         for first in range(0, len(shards), ranks):
-            held = {}
+            held: dict[str, torch.Tensor] = {}
             for writer, shard in enumerate(shards[first : first + ranks]):
                 for whole in shard:
                     tensor = self.gather(whole, contribution, dtype)

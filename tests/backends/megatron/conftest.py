@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 
 import pytest
 
@@ -29,7 +30,8 @@ MODELS = {
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Gives the folder of a tiny model by its name in MODELS."""
-    pytest.importorskip("megatron")
+    if not importlib.util.find_spec("megatron"):
+        pytest.skip("needs the megatron extra")
     from tests.tiny import save_tiny_model
 
     @functools.cache

@@ -21,7 +21,7 @@ PRELOADED = [
 
 
 def _serve(pipe, work, arguments, settings, rank):
-    os.environ.update(environment(settings), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(environment(settings), NCCL_SOCKET_IFNAME="lo")
     try:
         import torch
 
@@ -116,3 +116,9 @@ def tokens_computed(trainer, batch):
     trainer._policy.decoder.register_forward_hook(lambda module, inputs, hidden: counts.append(len(hidden)))
     trainer.log_probs(batch)
     return sum(counts)
+
+
+def gpu_bytes(trainer):
+    import torch
+
+    return torch.cuda.memory_allocated()

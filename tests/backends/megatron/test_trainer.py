@@ -55,14 +55,15 @@ def test_bfloat16_keeps_steps_that_are_too_small_for_its_weights(models):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_offloading_frees_the_memory_and_loses_nothing(models, dtype):
+def test_offloading_frees_the_memory_and_loses_nothing(models, tmp_path, dtype):
     first, rest = [*updates(random_batch(), 1), weights], [*updates(random_batch(), 2), weights]
-    options = {"dtype": dtype, "use_kl_loss": True, **layout(ep=2)}
-    unbroken = run(models("moe"), [*first, *rest], **options)[0][-1]
-    _, before, (held, meanwhile), *_, after = run(
-        models("moe"), [*first, weights_while_offloaded, ("onload",), *rest], **options
+    parked = [weights_while_offloaded, ("save", tmp_path), ("onload",)]
+    steps = [*first, *parked, *rest, ("load", tmp_path), *rest]
+    _, before, (held, meanwhile), _, _, _, _, after, *_, again = run(
+        models("moe"), steps, dtype=dtype, use_kl_loss=True, **layout(ep=2)
     )[0]
-    assert (held, distance(meanwhile, before), distance(after, unbroken)) == (0, 0, 0)
+    assert (held, distance(meanwhile, before), distance(again, after)) == (0, 0, 0)
+    assert distance(after, from_transformers(models("moe"))[1]) < (1e-5 if dtype == "float32" else 1e-2)
 
 
 def test_a_shared_prefix_is_computed_once(models):
