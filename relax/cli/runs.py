@@ -19,7 +19,7 @@ import numpy as np
 from relax.doctor import Diagnosis, diagnose
 from relax.errors import UsageError, suggestion
 from relax.record import Run, summary
-from relax.record.layout import Row, plain, strict
+from relax.record.layout import Row, flatten, plain, strict
 from relax.record.run import is_run
 from relax.record.table import Column
 from relax.record.text import as_text, duration, moment, number, one_line, printable, table
@@ -117,7 +117,7 @@ def ls(arguments: list[str]) -> int:
         for entry in entries:
             print_json(entry)
     else:
-        print(table([["RUN", "STATUS", "STEPS", "REWARD", "DOCTOR", "UPDATED", "MODEL"], *map(_listed, entries)]))
+        print(table([["RUN", "STATUS", "STEP", "REWARD", "DOCTOR", "UPDATED", "MODEL"], *map(_listed, entries)]))
     return 0
 
 
@@ -190,7 +190,7 @@ def show(arguments: list[str]) -> int:
     }
     if options.settings:
         for title, values in (("Settings", run.settings), ("Versions", run.versions)):
-            sections[title] = table([[k, as_text(v)] for k, v in summary.flat_settings(values).items()], "  ")
+            sections[title] = table([[k, as_text(v)] for k, v in flatten(values).items()], "  ")
     print("\n\n".join(f"{title}\n{body}".lstrip("\n") for title, body in sections.items() if body))
     warn_of_problems(run)
     return 0

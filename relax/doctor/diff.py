@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from relax.record import Run
-from relax.record.summary import flat_settings
+from relax.record.layout import flatten
 from relax.record.table import Column
 
 UNSET = "(not set)"
@@ -84,13 +84,16 @@ def _is_timing(metric: str) -> bool:
 
 
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    a, b = flat_settings(a), flat_settings(b)
+    a, b = flatten(a), flatten(b)
     pairs = {name: (a.get(name, UNSET), b.get(name, UNSET)) for name in sorted({*a, *b})}
     return {name: (x, y) for name, (x, y) in pairs.items() if x != y and repr(x) != repr(y)}  # NaN is not NaN.
 
 
 def _parting(metric: str, steps: Column, x: Column, y: Column) -> Parting | None:
     """Two runs have parted where their smoothed gap stays beyond both their noise and a size worth noticing."""
+    if metric in ("nan_count", "inf_count"):  # These have no noise: one is enough.
+        odd = np.flatnonzero((x > 0) != (y > 0))
+        return Parting(metric, int(steps[odd[0]]), float(x[odd[-1]]), float(y[odd[-1]]), False) if len(odd) else None
     block = -(-len(steps) // _MAX_POINTS)
     if block > 1:
         whole = len(steps) // block * block
@@ -99,9 +102,9 @@ def _parting(metric: str, steps: Column, x: Column, y: Column) -> Parting | None
     window = max(3, len(steps) // 20) | 1
     gap, level_x, level_y = (np.median(sliding_window_view(values, window), axis=1) for values in (y - x, x, y))
     # Noise grows and shrinks with a metric's level, so it is measured nearby, as well as over the whole run.
-    jumps = np.abs(np.diff(y - x))
-    nearby = np.median(sliding_window_view(jumps, window - 1), axis=1)
-    noise = np.maximum(nearby, np.median(jumps))
+    # Second differences leave a trend out of it; their median is 1.65 standard deviations.
+    bends = np.abs(np.diff(y - x, 2)) / 1.65
+    noise = np.maximum(np.median(sliding_window_view(bends, window - 2), axis=1), np.median(bends))
     worth = np.maximum(0.05 * np.maximum(abs(level_x), abs(level_y)), 0.15 * min(np.ptp(level_x), np.ptp(level_y)))
     apart = abs(gap) > np.maximum(5 * noise / np.sqrt(window), worth)
     stay = min(window, len(apart))

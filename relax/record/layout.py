@@ -42,6 +42,14 @@ def plain(value: Any) -> Any:
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
+def flatten(row: Row, prefix: str = "") -> Row:
+    """Puts what is nested under dotted names."""
+    flat: Row = {}
+    for name, value in row.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
+    return flat
+
+
 def encode(row: Row) -> bytes:
     """One line. Half a surrogate pair, which a cut in a model's output can leave, becomes a question mark."""
     return json.dumps(row, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace") + b"\n"

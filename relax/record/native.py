@@ -135,10 +135,14 @@ class NativeSource:
 
 
 def _parse_with_arrow(data: bytes, end: int) -> pa.Table | None:
+    if not data.startswith(b"{"):
+        return None
     try:
         table = pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(data).slice(0, end)))
         names = table.column_names
     except (pa.ArrowException, UnicodeDecodeError):
+        return None
+    if table.num_rows != data.count(b"}\n{", 0, end) + 1:  # Arrow also takes what is not one object a line.
         return None
     if "step" not in names or table["step"].type != pa.int64():
         return None

@@ -22,7 +22,7 @@ from relax import __version__
 from relax.config.recording import RecordingSettings
 from relax.errors import RelaxError, UsageError
 from relax.record import layout
-from relax.record.layout import Row, encode, plain
+from relax.record.layout import Row, encode, flatten, plain
 from relax.record.lock import RunLock
 from relax.record.redact import Redactor, without_hidden
 from relax.record.sinks import RunInfo, Sink, sinks_for
@@ -95,6 +95,7 @@ class Recorder:
                 f"{self.run_dir} already holds a recording. Give resume_step (0 starts again), or another directory."
             )
         before = earlier.get("settings") or {}
+        self._redactor.value(plain(settings))  # Learns each secret, since one may be quoted above its own setting.
         now = before if settings is None else self._redactor.value(plain(settings))
         # A tracker's run goes on where the recording does. One that starts again is a new run there.
         continued = earlier if resume_step else {}
@@ -127,7 +128,7 @@ class Recorder:
         if step not in self._stamped and step > self._resumed_at:
             row["timestamp"] = time.time()
         self._stamped.add(step)
-        row |= {name: value for name, value in plain(metrics).items() if value is not None and name != "step"}
+        row |= {name: value for name, value in flatten(plain(metrics)).items() if value is not None and name != "step"}
         self._append(layout.METRICS, [row])
         for feed in self._feeds:
             feed.put(row)

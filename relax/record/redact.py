@@ -8,7 +8,7 @@ HIDDEN = "[hidden]"
 
 _SECRET_WORDS = {
     *("apikey", "auth", "authorization", "cookie", "credential", "credentials"),
-    *("passphrase", "passwd", "password", "secret", "secrets", "sig", "signature", "webhook"),
+    *("passphrase", "passwd", "password", "secret", "secrets", "webhook"),
 }
 # A name that ends in "key" or "token" is a secret, unless it is known to mean a data column or a vocabulary entry.
 _HARMLESS_BEFORE = {
@@ -19,17 +19,24 @@ _HARMLESS_BEFORE = {
     "token": {"bos", "cls", "end", "eos", "image", "mask", "pad", "per", "sep", "start", "stop", "unk", "video"},
 }
 _URL_USER = re.compile(r"(?<=://)[^/\s]+@")
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]{1,64})(=|"\s*:\s*"|'\s*:\s*')(?=([^\s&"']+))""")
-_FLAG = re.compile(r"""(?<![\w-])(--[\w-]{1,64})( +)(?=([^\s"'-][^\s"']*))""")
+# Each gives a name, a separator and a value. In prose, a bare "key=" or "token:" is left alone.
+_PAIRS = [
+    re.compile(r"""(?<=[?&])([\w-]{1,64})(=)([^\s&"']+)"""),
+    re.compile(r"""(?<![\w-])(?!key=|token=)([\w-]{1,64})(=|"\s*:\s*"|'\s*:\s*')(?=([^\s&"']+))"""),
+    re.compile(r"""(?<![\w-])(--[\w-]{1,64})( +)(?=([^\s"'-][^\s"']*))"""),
+    re.compile(r"""(?i)\b(authorization|x-[\w-]{1,64})(: *(?:bearer |basic |token )?)([^\s"']+)"""),
+]
+_URL_SIGNATURE = re.compile(r"(?i)([?&](?:sig|[\w-]*signature)=)[^\s&\"']+")
 _KNOWN_SHAPES = re.compile(
     r"(?<=\bBearer )[\w.~+/=-]{8,}|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|AKIA[A-Z0-9]{16})"
 )
-_SHORTEST_SEARCHED = 8  # A shorter secret, such as "1" or "none", would be found in innocent text.
 
 
 def is_secret(name: str) -> bool:
     """Whether a setting, header, variable or URL parameter of this name holds a secret."""
     words = re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    if words[-2:] in (["api", "keys"], ["key", "id"]):
+        return True
     if words[-1:] == ["url"]:
         return "webhook" in words
     if words and words[-1] in _HARMLESS_BEFORE:
@@ -57,9 +64,10 @@ class Redactor:
 
     def text(self, text: str) -> str:
         for user in _URL_USER.findall(text):
-            self._hide(user[:-1].rpartition(":")[2])
+            self._hide(user[:-1].partition(":")[2])
+        text = _URL_SIGNATURE.sub(rf"\1{HIDDEN}", text)
         text = _KNOWN_SHAPES.sub(HIDDEN, _URL_USER.sub("", text))
-        for pattern in (_ASSIGNMENT, _FLAG):
+        for pattern in _PAIRS:
             for name, separator, secret in pattern.findall(text):
                 if is_secret(name) and secret != HIDDEN:
                     text = text.replace(name + separator + secret, name + separator + self._hide(secret))
@@ -73,7 +81,8 @@ class Redactor:
         return self._hide(str(value))
 
     def _hide(self, secret: str) -> str:
-        if len(secret) >= _SHORTEST_SEARCHED:
+        # Something as plain as "1" or "question" would be found in innocent text.
+        if len(secret) >= (16 if secret.isalpha() else 8):
             self._known |= {secret}  # A new set, since sinks' threads read the old one.
         return HIDDEN
 

@@ -48,8 +48,10 @@ def last_step(run: Run) -> int | None:
 def progress(run: Run) -> str:
     """Such as "40 of 100"."""
     planned = run.settings.get("num_rollout")
-    done = f"{last_step(run) or 0:,}"
-    return f"{done} of {planned:,}" if isinstance(planned, int) and planned != last_step(run) else done
+    steps, loss = run.columns()["step"], run.columns().get("loss")
+    from_zero = loss is not None and steps[0] == 0 and np.isfinite(loss[0])  # Other loops train at step 0.
+    done = (last_step(run) or 0) + bool(from_zero)
+    return f"{done:,} of {planned:,}" if isinstance(planned, int) and planned != done else f"{done:,}"
 
 
 def model_name(run: Run) -> str:
@@ -84,16 +86,6 @@ def time_spent(run: Run) -> TimeSpent | None:
     if not total:
         return None
     return TimeSpent(total, {phase: spent for phase, spent in phases.items() if spent}, rest < -0.02 * stepping)
-
-
-def flat_settings(settings: Row, prefix: str = "") -> Row:
-    """Nested settings under dotted names."""
-    flat: Row = {}
-    for name, value in settings.items():
-        flat |= (
-            flat_settings(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
-        )
-    return flat
 
 
 def event_details(event: Row) -> str:

@@ -77,12 +77,12 @@ class Writer:
                 os.fsync(file.fileno())
 
     def _work(self) -> None:
-        failing, synced = False, 0.0
+        failing, due, synced = False, True, 0.0
         while True:
-            self._wake.wait(_RETRY_S if failing else HEARTBEAT_S)
+            self._wake.wait(_RETRY_S if failing or not due else HEARTBEAT_S)
             self._wake.clear()
             # A write alone survives the process. The sync is for a lost node, and for readers on other hosts.
-            due = time.monotonic() - synced > 1.0
+            due = time.monotonic() - synced >= _RETRY_S
             try:
                 with self._disk_lock:
                     if self._closed:

@@ -9,7 +9,7 @@ from relax.record.table import Column
 from relax.record.text import number
 
 MAX_POINTS = 240
-_SMOOTH_FROM = 30
+_SMOOTH_FROM = 40
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def draw(metric: str, steps: Column, column: Column, x: Axis) -> Chart | None:
         labels = [f"steps {a:,.0f} to {b:,.0f}" for a, b in zip(first, last, strict=True)]
     else:
         xs, shown, trend = x.place(steps), values, _smooth(values)
-        spread = _points(xs, y.place(values)) if len(values) >= _SMOOTH_FROM else ""
+        spread = _points(xs, y.place(values)) if trend is not values else ""
         labels = [f"step {step:,.0f}" for step in steps]
     heights = (100 - y.place(shown)).round(2)
     readings = list(zip(xs.tolist(), heights.tolist(), labels, map(number, shown.tolist()), strict=True))
@@ -103,7 +103,9 @@ def _smooth(values: Column) -> Column:
     if len(values) < _SMOOTH_FROM:
         return values
     reach = max(1, len(values) // 60)
-    return np.array([values[max(0, i - reach) : i + reach + 1].mean() for i in range(len(values))])
+    means = np.array([values[max(0, i - reach) : i + reach + 1].mean() for i in range(len(values))])
+    scatter = abs(values - means)
+    return values if scatter.max() > 30 * np.median(scatter) else means  # Spikes are the news, and must stay bold.
 
 
 def _points(xs: Column, heights: Column) -> str:

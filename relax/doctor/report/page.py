@@ -20,7 +20,7 @@ from relax.doctor.findings import Finding
 from relax.doctor.report.charts import Chart, draw, step_axis
 from relax.doctor.signatures import SIGNATURES
 from relax.record import Run, summary, text
-from relax.record.layout import Row, plain, strict
+from relax.record.layout import Row, flatten, plain, strict
 
 MAX_SAMPLES = 3000
 MAX_SAMPLE_TEXT = 6_000_000
@@ -29,9 +29,16 @@ MAX_EVENTS = 300
 
 # A metric goes under the first title whose pattern it matches, in the order of the patterns.
 _GROUPS = {
-    "Reward": ("reward_mean", r"eval\..*reward_mean", r"eval\..*", r"reward_component\..*", "reward_std", "pass@.*"),
+    "Reward": ("reward_mean", r"eval\..*reward_mean", r"eval\..*", r"reward_component\..*", "pass@.*"),
     "Policy": ("entropy_mean", "kl_mean", "clip_fraction", "logprob_gap_max", "staleness_mean"),
-    "Learning signal": ("zero_variance_group_frac", "adv_std", "reward_fault_frac", "value_loss", "value_expl.*"),
+    "Learning signal": (
+        "reward_std",
+        "zero_variance_group_frac",
+        "adv_std",
+        "reward_fault_frac",
+        "value_loss",
+        "value_expl.*",
+    ),
     "Optimization": ("loss", "grad_norm", "lr", "weight_update_ratio"),
     "Responses": ("completion_len_mean", "truncation_rate", "repetition_rate", "eos_rate"),
 }
@@ -74,7 +81,7 @@ def render(run: Run, *, samples: bool = True) -> str:
         events=run.events(),
         max_events=MAX_EVENTS,
         settings=_settings(run),
-        versions=summary.flat_settings(run.versions),
+        versions=flatten(run.versions),
         data={"samples": shown, "readings": {text.printable(name): chart.readings for name, chart in charts.items()}},
         style=Markup(style),
         script=Markup(script),
@@ -110,8 +117,9 @@ def _template() -> jinja2.Template:
 
 
 def _flags_as_code(sentence: str) -> Markup:
-    pieces = re.split(r"(--[a-z][a-z0-9-]+)", sentence)
-    return Markup("").join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(pieces))
+    pieces = re.split(r"(`[^`]+`|--[a-z][a-z0-9-]+)", sentence)
+    code = Markup("<code>{}</code>")
+    return Markup("").join(code.format(part.strip("`")) if i % 2 else part for i, part in enumerate(pieces))
 
 
 def _matching(charts: dict[str, Chart], patterns: Iterable[str]) -> list[Chart]:
@@ -120,7 +128,7 @@ def _matching(charts: dict[str, Chart], patterns: Iterable[str]) -> list[Chart]:
 
 
 def _tiles(run: Run) -> list[tuple[str, summary.Trend]]:
-    heldout = {name: f"Held out: {name[5:-12]}" for name in summary.heldout_rewards(run)[:2]}
+    heldout = {name: f"Reward on {name[5:-12]}" for name in summary.heldout_rewards(run)[:2]}
     titles = {"reward_mean": ""} | heldout | _TILES
     return [(title, trend) for name, title in titles.items() if (trend := summary.trend(run, name))][:5]
 
@@ -129,14 +137,14 @@ def _settings(run: Run) -> dict[str, Row]:
     """For a run of ours, those that were chosen come apart from the many that were left alone."""
     fields = Settings.model_fields
     if "hf_checkpoint" not in run.settings:
-        return {"chosen": {}, "rest": summary.flat_settings(run.settings)}
+        return {"chosen": {}, "rest": flatten(run.settings)}
     usual = {
         k: v
         for k, v in run.settings.items()
         if k in fields and v == plain(fields[k].get_default(call_default_factory=True))
     }
     chosen = {name: value for name, value in run.settings.items() if name not in usual}
-    return {"chosen": summary.flat_settings(chosen), "rest": summary.flat_settings(usual)}
+    return {"chosen": flatten(chosen), "rest": flatten(usual)}
 
 
 def _samples(run: Run, findings: list[Finding]) -> tuple[list[Row], bool]:
