@@ -104,3 +104,11 @@ class Trajectory:
 
 
 Batch: TypeAlias = list[Trajectory]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What a step's training did."""
+
+    metrics: dict[str, Any]
+    advantages: list[float]

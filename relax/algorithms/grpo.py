@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,18 +12,10 @@ from relax.algorithms.advantages import group_relative
 from relax.algorithms.losses import PolicyLoss
 from relax.algorithms.schedules import learning_rate
 from relax.config.settings import Settings
-from relax.sample import Batch, Floats
+from relax.sample import Batch, Floats, Lesson
 
 if TYPE_CHECKING:
     from relax.backends.protocols import Trainer, Update
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """What a step's training did."""
-
-    metrics: dict[str, Any]
-    advantages: list[float]
 
 
 def _with(batch: Batch, name: str, values: Any) -> Batch:

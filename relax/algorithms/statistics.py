@@ -36,7 +36,8 @@ def of_reference(batch: Batch, estimator: str) -> dict[str, Any]:
     difference = _field(batch, "rollout_log_probs") - _field(batch, "ref_log_probs")
     kl = ESTIMATORS[estimator](torch.from_numpy(difference)).numpy()
     bins = np.concatenate([np.arange(len(t.targets)) * KL_BINS // len(t.targets) for t in batch])
-    positional = np.bincount(bins, kl, KL_BINS) / np.maximum(np.bincount(bins, minlength=KL_BINS), 1)
+    counts = np.bincount(bins, minlength=KL_BINS)
+    positional = np.bincount(bins, kl, KL_BINS) / np.where(counts, counts, np.nan)
     return {"kl_mean": float(kl.mean()), "kl_max": float(kl.max()), "kl_positional": positional.tolist()}
 
 

@@ -92,6 +92,15 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     return tokenizer
 
 
+def refuse_unless_causal(config: PretrainedConfig, name: str) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or getattr(config, "auto_map", None)
+    masked = any("Masked" in architecture for architecture in config.architectures or ())
+    if not known or masked or getattr(config, "is_encoder_decoder", False):
+        raise UsageError(f"{name} is a {config.model_type} model, not a causal language model.")
+
+
 def context_length(config: PretrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "data": ("data", "Show a data file's rows as they are understood"),
     "eval": ("models", "Score a model on held-out prompts"),
     "export": ("models", "Write a run's latest weights as a Hugging Face folder"),
+    "scale": ("scale", "Change the number of engines of a live run"),
     "cluster": ("cluster", "Form a Ray cluster, or take it down"),
     "submit": ("jobs", "Submit a job to a cluster"),
     "status": ("jobs", "Show the state of a cluster or a job"),

@@ -193,7 +193,7 @@ def parse_settings(
             _refuse(name, str, f"{place}: ", Settings)
 
     flags = {name: value for name, value in vars(arguments).items() if name in model.model_fields}
-    if flags.keys() & {"rm_type", "custom_rm_path"}:
+    if flags.keys() & {"rm_type", "custom_rm_path", "rm_weights"}:
         values = {name: value for name, value in values.items() if name not in REWARD_CHOICE}
     if not config and not base and _has_gpus(flags.get("resource")):
         values |= {"train_backend": "megatron", "rollout_backend": "sglang"}

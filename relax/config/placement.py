@@ -26,5 +26,7 @@ class PlacementSettings(Section):
     """How weights reach the engines. auto shares memory where it can, and otherwise broadcasts."""
     weight_sync_bucket_mb: PositiveInt = 256
     """Size of one transfer of weights. A larger tensor travels alone."""
+    cpu_threads: PositiveInt | None = None
+    """Threads of each trainer rank and engine. Default: a node's cores, split among those that work at once."""
     ray_address: str | None = None
     """The cluster to join. Default: RAY_ADDRESS; without that, the run starts a private cluster."""

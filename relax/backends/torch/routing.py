@@ -11,20 +11,23 @@ from relax.sample import Ints
 
 
 @contextmanager
-def _hooked(model: torch.nn.Module, hook: Any) -> Iterator[None]:
-    routers = [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
+def _hooked(model: Any, hook: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        for layer, router in enumerate(routers):
-            stack.enter_context(router.register_forward_hook(partial(hook, layer)))
+        for index, layer in enumerate(model.base_model.layers):
+            if router := getattr(layer.mlp, "gate", None):
+                stack.enter_context(router.register_forward_hook(partial(hook, index)))
         yield
 
 
 @contextmanager
-def recording(model: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
-    """The list receives a [tokens, top k] tensor for each layer with experts."""
-    chosen: list[torch.Tensor] = []
-    with _hooked(model, lambda layer, router, inputs, output: chosen.append(output[2])):
-        yield chosen
+def recording(model: Any) -> Iterator[list[torch.Tensor]]:
+    """The list receives a [tokens, top k] tensor for each layer. That of a dense layer is all 0, as in SGLang."""
+    chosen: dict[int, torch.Tensor] = {}
+    layers: list[torch.Tensor] = []
+    with _hooked(model, lambda layer, router, inputs, output: chosen.update({layer: output[2]})):
+        yield layers
+    dense = torch.zeros_like(chosen[min(chosen)])
+    layers += [chosen.get(layer, dense) for layer in range(len(model.base_model.layers))]
 
 
 @contextmanager

@@ -1,0 +1,51 @@
+"""What must stay the same for a checkpoint to be resumed."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from relax.config.section import flag
+from relax.config.settings import Settings
+from relax.errors import UsageError
+
+# Each decides the order of the data, the place in the schedule, or the meaning of the saved state.
+FIXED = (
+    "algorithm",
+    "train_backend",
+    "seed",
+    "rollout_shuffle",
+    "input_key",
+    "rollout_batch_size",
+    "n_samples_per_prompt",
+)
+BLOCK = 1 << 16
+
+
+def _fingerprint(model: Path) -> str:
+    """Tells models apart by a few blocks of their weights, so a model may move but not change."""
+    digest = hashlib.sha256()
+    for file in sorted(model.glob("*.safetensors")) or sorted(model.glob("pytorch_model*.bin")):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for quarter in (1, 2, 3):
+                stream.seek(size * quarter // 4)
+                digest.update(stream.read(BLOCK))
+    return digest.hexdigest()[:16]
+
+
+def identity_of(settings: Settings, model: Path, reference: Path | None) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in FIXED} | {
+        "global_batch_size": settings.samples_per_update,
+        "hf_checkpoint": f"weights {_fingerprint(model)}",
+        "ref_load": reference and f"weights {_fingerprint(reference)}",
+    }
+
+
+def refuse_changes(saved: dict[str, Any], now: dict[str, Any], checkpoint: Path) -> None:
+    changed = [name for name in now if None not in (saved.get(name), now[name]) and saved[name] != now[name]]
+    if changed:
+        changes = "; ".join(f"{flag(name)} was {saved[name]} and is now {now[name]}" for name in changed)
+        raise UsageError(
+            f"resuming from {checkpoint} would corrupt the run: {changes}. Put that back, or start a new --run-dir "
+            f"with --hf-checkpoint {checkpoint / 'model'}."
+        )

@@ -1,0 +1,1 @@
+"""Everything that can be found out about a run before Ray starts."""

@@ -1,0 +1,1 @@
+"""From prompts to scored groups: episodes, filters, the buffer, and evaluation."""

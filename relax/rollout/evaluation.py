@@ -1,0 +1,41 @@
+"""Scores the engines' current weights on held-out prompts."""
+
+import asyncio
+import itertools
+
+from relax.config.settings import Settings
+from relax.data.prompts import PromptSet
+from relax.rollout.episodes import Episodes
+from relax.rollout.metrics import of_samples, pass_at_k
+from relax.rollout.supply import Score
+from relax.sample import Group
+
+SAMPLES_A_CALL = 4096
+KEPT = ("reward_mean", "reward_fault_frac", "completion_len_mean", "truncation_rate")
+
+
+async def evaluate(
+    sets: dict[str, PromptSet], episodes: Episodes, score: Score, settings: Settings
+) -> dict[str, float]:
+    """Metrics named `eval.SET.METRIC`. Every evaluation uses the same seeds, so two differ only by their weights."""
+    metrics = {}
+    for name, prompts in sets.items():
+        groups: list[Group] = []
+        remaining = iter(prompts)
+        while part := list(itertools.islice(remaining, max(1, SAMPLES_A_CALL // episodes.group_size))):
+            sampled = await asyncio.wait_for(episodes.run({p.row: p for p in part}), settings.stall_timeout)
+            await score([sample for group in sampled for sample in group])
+            groups += sampled
+        found = of_samples([sample for group in groups for sample in group])
+        found = {key: found[key] for key in KEPT if key in found} | pass_at_k(groups, settings.eval_pass_reward)
+        metrics |= {f"eval.{name}.{key}": value for key, value in (found | {"prompts": len(groups)}).items()}
+    return metrics
+
+
+def describe(name: str, metrics: dict[str, float]) -> str:
+    """One set's results, for a log."""
+    own = {
+        key.removeprefix(f"eval.{name}."): value for key, value in metrics.items() if key.startswith(f"eval.{name}.")
+    }
+    parts = [f"{'accuracy' if key == 'pass@1' else key} {value:.1%}" for key, value in own.items() if "pass@" in key]
+    return ", ".join([*parts, f"mean reward {own.get('reward_mean', float('nan')):.3f}"])

@@ -1,0 +1,75 @@
+"""The metrics of a step's samples."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from relax.rollout.episodes import trainable
+from relax.rollout.supply import Round
+from relax.sample import Group, Sample, SampleStatus
+
+NGRAM = 4
+# Repetition is estimated from this many samples, and from this many tokens at the end of each.
+REPETITION_SAMPLES, REPETITION_TOKENS = 64, 1024
+
+
+def pass_at_k(groups: list[Group], threshold: float) -> dict[str, float]:
+    """The unbiased estimate of the chance that one of k responses passes, over the prompts that have k scores."""
+    counts = [(len(scores), sum(scores)) for scores in ([r >= threshold for r in _rewards(g)] for g in groups)]
+    size = max(map(len, groups))
+    metrics = {}
+    for k in sorted({size, *(1 << power for power in range(size.bit_length()))}):
+        if chances := [1 - math.comb(n - passed, k) / math.comb(n, k) for n, passed in counts if n >= k]:
+            metrics[f"pass@{k}"] = sum(chances) / len(chances)
+    return metrics
+
+
+def _rewards(samples: list[Sample]) -> list[float]:
+    return [sample.reward for sample in samples if sample.reward is not None]
+
+
+def _repetition(sample: Sample) -> float:
+    tail = np.asarray(sample.tokens[len(sample.tokens) - min(sample.response_length, REPETITION_TOKENS) :]).tolist()
+    grams = list(zip(*(tail[start:] for start in range(NGRAM)), strict=False))
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def of_samples(samples: list[Sample]) -> dict[str, float]:
+    rewards, lengths = np.array(_rewards(samples)), np.array([sample.response_length for sample in samples])
+    truncated = np.mean([sample.status is SampleStatus.TRUNCATED for sample in samples])
+    spread = samples[:: math.ceil(len(samples) / REPETITION_SAMPLES)]
+    metrics = {
+        "reward_fault_frac": 1 - len(rewards) / len(samples),
+        "completion_len_mean": lengths.mean(),
+        "completion_len_p95": np.quantile(lengths, 0.95),
+        "completion_len_max": lengths.max(),
+        "max_len_hit_frac": truncated,
+        "truncation_rate": truncated,
+        "eos_rate": 1 - truncated,
+        "repetition_rate": np.mean([_repetition(sample) for sample in spread]),
+    }
+    if len(rewards):
+        metrics |= {f"reward_{name}": getattr(rewards, name)() for name in ("mean", "std", "min", "max")}
+    components = defaultdict(list)
+    for sample in samples:
+        for name, value in sample.reward_components.items():
+            components[name].append(value)
+    metrics |= {f"reward_component.{name}": np.mean(values) for name, values in components.items()}
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def of_round(rollout: Round, version: int) -> dict[str, float]:
+    """Rewards and lengths include the dropped groups: a filter must not make the policy look better than it is."""
+    everything = rollout.groups + [group for group, _ in rollout.dropped]
+    deviations = np.array([np.std(_rewards(trainable(group))) for group in rollout.groups])
+    ages = [version - int(sample.weight_versions[0]) for group in rollout.groups for sample in trainable(group)]
+    return of_samples([sample for group in everything for sample in group]) | {
+        "group_reward_std_mean": float(deviations.mean()),
+        "zero_variance_group_frac": float((deviations < 1e-9).mean()),
+        "filtered_group_frac": len(rollout.dropped) / len(everything),
+        "staleness_mean": sum(ages) / len(ages),
+        "staleness_max": max(ages),
+        "generation_time_s": rollout.wait_time - rollout.reward_time,
+        "reward_time_s": rollout.reward_time,
+    }

@@ -1,0 +1,180 @@
+"""The Ray actors around a trainer rank and an engine. Only they import torch."""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from relax.backends.factory import make_engine, make_trainer
+from relax.backends.models import load_tokenizer
+from relax.backends.protocols import Completion, Rank, Request
+from relax.config.settings import Settings
+from relax.errors import RelaxError
+from relax.jobs.diagnostics import enable_in_train_actor
+from relax.rollout.episodes import response_text
+from relax.sample import Batch, Lesson
+
+if TYPE_CHECKING:
+    from relax.backends.sync import Parcel, Receiver, Sender
+
+logger = logging.getLogger(__name__)
+
+STACKS_SIGNAL = signal.SIGUSR2
+
+
+def _prepare_process() -> None:
+    faulthandler.register(STACKS_SIGNAL, file=2)  # A signal gets through even while a stuck call holds the GIL.
+    ours = logging.getLogger("relax")
+    ours.handlers, ours.propagate = [logging.StreamHandler(sys.stderr)], False
+    ours.setLevel(logging.INFO)
+
+
+def _has_gpu(role: str) -> bool:
+    """For a process that was given one. Ray can hand out GPUs that are only declared, to try a placement."""
+    import torch
+
+    if torch.cuda.is_available():
+        return True
+    if Path("/dev/nvidiactl").exists():
+        raise RelaxError(f"the {role} was given a GPU, but torch {torch.__version__} cannot use it with this driver.")
+    logger.warning("The %s was given a GPU that this node only declares, so it runs on the CPU.", role)
+    return False
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class TrainerActor:
+    def __init__(self, settings: Settings) -> None:
+        _prepare_process()
+        enable_in_train_actor()
+        self._settings = settings
+        self._last: tuple[int, Lesson] | None = None
+        self._sender: tuple[list[str], Sender] | None = None
+
+    def introduce(self) -> tuple[int, int]:
+        """This process's id, and a free port on its node."""
+        return os.getpid(), free_port()
+
+    def start(self, rank: Rank, checkpoint: Path | None) -> None:
+        import torch
+
+        if rank.device != "cpu" and _has_gpu("trainer"):
+            torch.cuda.set_device(rank.device)
+        else:
+            rank = replace(rank, device="cpu")
+        self._rank, self._trainer = rank, make_trainer(self._settings, rank)
+        if checkpoint:
+            self._trainer.load(checkpoint)
+
+    def train(self, batch: Batch, step: int, kl_scale: float) -> Lesson:
+        from relax.algorithms.grpo import train_step
+
+        # A call is sent again if the Serve front dies with it, and must not train twice.
+        if not self._last or self._last[0] != step:
+            self._last = step, train_step(self._trainer, batch, self._settings, step, kl_scale)
+        return self._last[1]
+
+    def send_weights(self, engines: dict[str, tuple[Any, Receiver]], scratch: Path) -> str | None:
+        """Every rank gathers, and the first sends. Returns what went wrong on the engines' side, if anything."""
+        from relax.backends.sync import make_sender
+
+        weights = self._trainer.named_weights()
+
+        def deliver(parcels: list[Parcel]) -> Callable[[], object]:
+            pairs = zip(engines.values(), parcels, strict=True)
+            loading = [engine.load_weights.remote(parcel) for (engine, _), parcel in pairs]
+            return lambda: ray.get(loading)
+
+        try:
+            if self._rank.rank == 0:
+                if not self._sender or self._sender[0] != list(engines):
+                    self._close_sender()
+                    receivers, address = [receiver for _, receiver in engines.values()], self._rank.master_address
+                    sender = make_sender(
+                        self._settings, receivers, device=self._rank.device, address=address, scratch=scratch
+                    )
+                    self._sender = list(engines), sender
+                self._sender[1].send(weights, deliver)
+        except Exception as error:
+            self._close_sender()
+            return str(error)
+        finally:
+            for _ in weights:
+                pass
+        return None
+
+    def _close_sender(self) -> None:
+        if self._sender:
+            self._sender[1].close()
+        self._sender = None
+
+    def save(self, folder: Path) -> None:
+        self._trainer.save(folder)
+
+    def offload(self) -> None:
+        self._trainer.offload()
+
+    def onload(self) -> None:
+        self._trainer.onload()
+
+
+class EngineActor:
+    def __init__(self, settings: Settings) -> None:
+        _prepare_process()
+        self._settings = settings
+
+    async def introduce(self) -> int:
+        return os.getpid()
+
+    async def start(self, num_gpus: int, url: str | None) -> Receiver:
+        from relax.backends.sync import describe_receiver
+
+        settings = self._settings
+        num_gpus = num_gpus if num_gpus and _has_gpu("engine") else 0
+        self._engine = make_engine(settings, num_gpus, url)
+        self._tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code)
+        return getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus)
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        groups = await self._engine.generate(requests)
+        return await asyncio.to_thread(
+            lambda: [[replace(c, text=response_text(self._tokenizer, c)) for c in group] for group in groups]
+        )
+
+    async def pause(self) -> None:
+        """Returns once nothing is running. Nothing starts until `finish_update`."""
+        interrupt = [self._engine.abort()] if self._settings.partial_rollout else []
+        await asyncio.gather(self._engine.begin_update(), *interrupt)
+
+    async def load_weights(self, parcel: Parcel) -> None:
+        await self._engine.load_weights(parcel)
+
+    async def finish_update(self, version: int) -> None:
+        await self._engine.finish_update(version)
+
+    async def health(self) -> int:
+        return await self._engine.health()
+
+    async def offload(self) -> None:
+        await self._engine.offload()
+
+    async def onload(self) -> None:
+        await self._engine.onload()
+
+    async def close(self) -> None:
+        await self._engine.close()

@@ -1,0 +1,127 @@
+"""The training loop. It is the same on a laptop and on a cluster, and at any staleness."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from relax.algorithms.schedules import kl_adjustment
+from relax.errors import RelaxError
+from relax.preflight.plan import Plan
+from relax.rollout.episodes import to_batch
+from relax.rollout.evaluation import evaluate
+from relax.rollout.supply import Round, Score, Supply
+from relax.runtime.engines import Engines
+from relax.runtime.journal import Journal
+from relax.runtime.saving import Saver
+from relax.runtime.trainers import Trainers
+from relax.runtime.waiting import unless
+
+
+class Terminated(RelaxError):
+    exit_status = 143
+
+
+class Halted(RelaxError):
+    """The doctor stopped the run."""
+
+
+@dataclass
+class Loop:
+    plan: Plan
+    supply: Supply
+    trainers: Trainers
+    engines: Engines
+    saver: Saver
+    journal: Journal
+    score_held_out: Score
+    stop: asyncio.Event
+    step: int = 0
+    """The last step that is complete."""
+    kl_scale: float = 1.0
+
+    async def run(self) -> None:
+        settings = self.plan.settings
+        try:
+            if self.step == 0 and not settings.skip_eval_before_train:
+                await self._evaluate()
+            while self.step < settings.num_rollout:
+                await self._step()
+                score = await self._evaluate() if self._due(settings.eval_interval) else None
+                if self.journal.doctor.halt:
+                    await self._halt()
+                if self._due(settings.save_interval):
+                    await self._save(score)
+        except Terminated:
+            await self._save(None)
+            await self.saver.finish()
+            raise Terminated(f"stopped by SIGTERM after {self.step} steps. The same command resumes there.") from None
+        await self.saver.finish()
+
+    async def _step(self) -> None:
+        settings, step, started = self.plan.settings, self.step + 1, time.perf_counter()
+        rollout = await self._next_round()
+        gathered = time.perf_counter()
+        await self.saver.trainer_free()
+        metrics: dict[str, Any] = {"checkpoint_time_s": time.perf_counter() - gathered}
+        async with self.engines.publishing(step, metrics):
+            lesson = await self.trainers.train(to_batch(rollout.groups, step - 1), step, self.kl_scale)
+        if settings.kl_target:
+            metrics["kl_scale"] = self.kl_scale
+            kl = lesson.metrics["kl_mean"]
+            self.kl_scale *= kl_adjustment(kl, settings.kl_target, settings.samples_per_step, settings.kl_horizon)
+        self.step = step
+        metrics |= {"epoch": self.supply.epoch, "prompts_skipped": self.supply.skipped}
+        metrics["step_time_s"] = time.perf_counter() - started - metrics["checkpoint_time_s"]
+        self.journal.step(step, rollout, lesson.advantages, lesson.metrics | metrics)
+
+    def _due(self, interval: int | None) -> bool:
+        return self.step == self.plan.settings.num_rollout or bool(interval and self.step % interval == 0)
+
+    async def _terminated(self) -> NoReturn:
+        await self.stop.wait()
+        raise Terminated
+
+    async def _next_round(self) -> Round:
+        if self.stop.is_set():
+            raise Terminated
+        try:
+            return await unless(self._terminated(), self.supply.next_round())
+        except TimeoutError:
+            await self._stalled("the rollout")
+
+    async def _evaluate(self) -> float | None:
+        """No weights are published meanwhile, so it reads one version."""
+        plan, started = self.plan, time.perf_counter()
+        if not plan.held_out:
+            return None
+        episodes = plan.task.held_out_episodes(self.engines.generate)
+        work = evaluate(plan.held_out, episodes, self.score_held_out, plan.settings)
+        try:
+            metrics = await unless(self._terminated(), work)
+        except TimeoutError:
+            await self._stalled("the evaluation")
+        return self.journal.evaluation(self.step, metrics | {"eval_time_s": time.perf_counter() - started})
+
+    async def _stalled(self, what: str) -> NoReturn:
+        await self.engines.dump_stacks()
+        seconds = self.plan.settings.stall_timeout
+        raise RelaxError(
+            f"{what} stalled: no group finished in {seconds:g} s (--stall-timeout). The engines' stacks are above."
+        )
+
+    async def _save(self, score: float | None) -> None:
+        await self.saver.begin(self.step, {"supply": self.supply.state(), "kl_scale": self.kl_scale}, score)
+
+    async def _halt(self) -> NoReturn:
+        finding = self.journal.doctor.halt
+        assert finding
+        await self.saver.finish()
+        good = self.saver.before(finding.first_step)
+        self.journal.recorder.log_event(
+            "halt", self.step, signature_id=finding.signature_id, checkpoint=good and str(good)
+        )
+        advice = (
+            f"The last checkpoint from before its onset is {good}" if good else "No checkpoint is from before its onset"
+        )
+        raise Halted(f"halted by --doctor-halt. {finding.line()} {advice}.")

@@ -1,0 +1,121 @@
+"""The Serve deployment in front of the engines."""
+
+import asyncio
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from relax.backends.protocols import Completion, Request
+from relax.runtime.routes import Routes
+from relax.runtime.scaling import request_engines
+from relax.runtime.waiting import all_of, cancel, explain
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The engines that hold the current weights. Only the controller changes it."""
+
+    edition: int
+    engines: dict[str, Any]
+    draining: frozenset[str] = frozenset()
+
+
+@dataclass
+class _Engine:
+    handle: Any
+    load: int = 0
+    draining: bool = False
+    fault: str | None = None
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def _cost(request: Request) -> int:
+    return len(request.tokens) + len(request.seeds) * request.sampling.max_new_tokens
+
+
+class Router:
+    """Sends each group to the least loaded engine, and to another if that one fails.
+
+    It holds nothing that the controller cannot tell it again, so Serve may restart it at any time.
+    """
+
+    def __init__(self, protected: bool, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._routes = Routes(protected, {("GET", "/engines"): self._list, ("POST", "/engines"): self._scale})
+        self._edition = -1
+        self._engines: dict[str, _Engine] = {}
+        self._updated = asyncio.Event()
+
+    async def exchange(self, roster: Roster | None) -> tuple[int, dict[str, tuple[int, str | None]]]:
+        """Takes a newer roster. Returns the edition held, and each engine's load and fault."""
+        if roster and roster.edition > self._edition:
+            for name in self._engines.keys() - roster.engines.keys():
+                self._engines[name].gone.set()
+            self._engines = {
+                name: self._engines.get(name) or _Engine(handle) for name, handle in roster.engines.items()
+            }
+            for name, engine in self._engines.items():
+                engine.draining = name in roster.draining
+            self._edition = roster.edition
+            self._updated.set()
+        return self._edition, {name: (engine.load, engine.fault) for name, engine in self._engines.items()}
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        while not (engines := [e for e in self._engines.values() if not (e.draining or e.fault)]):
+            self._updated.clear()
+            await self._updated.wait()
+        shares: dict[int, list[int]] = {}
+        loads = sorted((engine.load, position) for position, engine in enumerate(engines))
+        for index, request in enumerate(requests):
+            load, position = loads[0]
+            heapq.heapreplace(loads, (load + _cost(request), position))
+            shares.setdefault(position, []).append(index)
+        answers = await all_of(*(self._ask(engines[p], [requests[i] for i in share]) for p, share in shares.items()))
+        found = {
+            i: group
+            for share, groups in zip(shares.values(), answers, strict=True)
+            for i, group in zip(share, groups, strict=True)
+        }
+        return [found[index] for index in range(len(requests))]
+
+    def _ask(self, engine: _Engine, requests: list[Request]) -> "asyncio.Future[list[list[Completion]]]":
+        """Counts the load at once, so that the next call's choice already sees it."""
+        cost = sum(map(_cost, requests))
+        engine.load += cost
+
+        def unload(_: object) -> None:
+            engine.load -= cost
+
+        task = asyncio.ensure_future(self._answer(engine, requests))
+        task.add_done_callback(unload)
+        return task
+
+    async def _answer(self, engine: _Engine, requests: list[Request]) -> list[list[Completion]]:
+        call = engine.handle.generate.remote(requests)
+        answer, gone = asyncio.ensure_future(call), asyncio.ensure_future(engine.gone.wait())
+        try:
+            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                if not (error := answer.exception()):
+                    return answer.result()
+                engine.fault = engine.fault or explain(error)
+        finally:
+            if not answer.done():
+                ray.cancel(call)
+            await cancel(answer, gone)
+        return await self.generate(requests)
+
+    async def _list(self, _: None) -> dict[str, Any]:
+        engines = self._engines.items()
+        return {"engines": [{"name": n, "load": e.load, "draining": e.draining} for n, e in engines if not e.fault]}
+
+    async def _scale(self, body: Any) -> dict[str, Any]:
+        request_engines(self._run_dir, count := body.get("count") if isinstance(body, dict) else None)
+        return {"requested": count}
+
+    async def __call__(self, request: Any) -> Any:
+        return await self._routes(request)

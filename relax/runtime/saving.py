@@ -1,0 +1,104 @@
+"""Saves checkpoints while the run goes on."""
+
+import asyncio
+import logging
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from relax.backends.models import model_folder
+from relax.checkpoint.store import CheckpointStore
+from relax.errors import RelaxError
+from relax.preflight.plan import Plan
+from relax.runtime.journal import Journal
+from relax.runtime.trainers import Trainers
+from relax.runtime.waiting import Lost, cancel, in_background
+
+logger = logging.getLogger(__name__)
+
+# The doctor names an onset some steps after it. Under --doctor-halt, one checkpoint of about each age is kept for that.
+AGES_KEPT_FOR_HALTING = (8, 32, 128)
+
+
+class Saver:
+    """The trainer writes while the engines generate. Checksums, syncing and the commit hold up neither."""
+
+    def __init__(self, plan: Plan, trainers: Trainers, journal: Journal, saved_step: int) -> None:
+        self._plan, self._trainers, self._journal = plan, trainers, journal
+        self._store, self._identity = CheckpointStore(plan.run_dir), plan.identity()
+        self._saved_step = saved_step
+        self._written = asyncio.Event()
+        self._written.set()
+        self._task: asyncio.Task[None] | None = None
+
+    async def begin(self, step: int, state: dict[str, Any], score: float | None) -> None:
+        await self.finish()
+        if step > self._saved_step:
+            self._saved_step = step
+            self._written.clear()
+            self._task = asyncio.create_task(self._save(step, state | {"identity": self._identity}, score))
+
+    async def trainer_free(self) -> None:
+        """Returns when the weights may change again. Raises if a save has failed."""
+        await self._written.wait()
+        if self._task and self._task.done():
+            await self.finish()
+
+    async def finish(self) -> None:
+        task, self._task = self._task, None
+        if task:
+            await task
+
+    async def abandon(self) -> None:
+        """A checkpoint that is already written is still worth its commit, whatever else has failed."""
+        if self._task and self._written.is_set():
+            await asyncio.wait([self._task])
+        if self._task:
+            await cancel(self._task)
+
+    def before(self, step: int) -> Path | None:
+        """The newest checkpoint that `step` has not touched."""
+        return next((folder for saved, folder in self._store.folders().items() if saved < step), None)
+
+    async def _save(self, step: int, state: dict[str, Any], score: float | None) -> None:
+        started = time.perf_counter()
+        try:
+            staged = self._store.staging()
+            await self._trainers.call("save", staged)
+            self._written.set()
+            folder = await in_background(self._commit, staged, step, state, score, self._kept_for_halting(step))
+        except Lost:
+            raise
+        except Exception as error:
+            self._store.discard_unfinished()
+            last = self.before(step)
+            whole = f"{last} is whole, and the same command resumes from it" if last else "There is no earlier one"
+            raise RelaxError(
+                f"a checkpoint could not be saved in {self._store.root}. {whole}. The cause: {error}"
+            ) from None
+        finally:
+            self._written.set()
+        self._journal.recorder.log_event("checkpoint", step, path=str(folder), seconds=time.perf_counter() - started)
+        logger.info("Saved %s", folder)
+
+    def _commit(self, staged: Path, step: int, state: dict[str, Any], score: float | None, kept: list[int]) -> Path:
+        self._plan.task.tokenizer.save_pretrained(staged / "model")
+        generation_config = model_folder(self._plan.settings.hf_checkpoint) / "generation_config.json"
+        if generation_config.exists():
+            shutil.copyfile(generation_config, staged / "model" / generation_config.name)
+        self._journal.recorder.flush()  # A checkpoint must never be ahead of the metrics.
+        folder = self._store.commit(staged, step, state, score)
+        self._store.prune(self._plan.settings.keep_checkpoints, kept)
+        return folder
+
+    def _kept_for_halting(self, step: int) -> list[int]:
+        if not self._plan.settings.doctor_halt:
+            return []
+        saved, onset = sorted(self._store.folders()), self._journal.doctor.earliest_onset
+        kept = [s for s in saved if onset is not None and s < onset][-1:]
+        for age in AGES_KEPT_FOR_HALTING:
+            # The first of each span of `age` steps, for this span and the last: one of the two is at least that old.
+            for span in (step // age - 1, step // age):
+                kept += [s for s in saved if s // age == span][:1]
+        return kept

@@ -1,0 +1,105 @@
+"""Deploys a run's Serve apps, calls them, and removes them and no others."""
+
+import asyncio
+import logging
+import socket
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+
+from relax.errors import RelaxError
+from relax.jobs.connection import Connection
+from relax.jobs.ownership import owned_name, owner_environment
+from relax.runtime.actors import free_port
+from relax.runtime.router import Router
+from relax.runtime.trainer_front import TrainerFront
+from relax.runtime.waiting import explain
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PORT = 8000
+QUIET = {"log_level": "ERROR", "enable_access_log": False}
+ATTEMPTS = 8
+
+
+def _start_serve(private: bool) -> None:
+    """Serve belongs to the whole cluster. If it is running, its options are someone else's to choose."""
+    try:
+        ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+    except ValueError:
+        with socket.socket() as probe:
+            usual = not private and probe.connect_ex(("127.0.0.1", DEFAULT_PORT)) != 0
+        serve.start(
+            http_options={"host": "127.0.0.1", "port": DEFAULT_PORT if usual else free_port()},
+            logging_config=QUIET,
+            # The controller warns of its own use of a deprecated call.
+            controller_options={"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}},
+        )
+
+
+class Fronts:
+    def __init__(self, connection: Connection, run_dir: Path) -> None:
+        self._connection, self._run_dir = connection, run_dir
+        self._names = {role: owned_name(role) for role in ("rollout", "trainer")}
+        self._handles: dict[str, Any] = {}
+        self.urls: dict[str, str] = {}
+        self.ready = asyncio.Event()
+
+    def deploy(self) -> None:
+        """Blocks until both answer."""
+        logging.getLogger("ray.serve").addFilter(_only_problems)
+        _start_serve(self._connection.private)
+        protected = self._connection.token is not None
+        # On the driver's node, which no run outlives, they cannot be lost with another.
+        here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+        actor = {"num_cpus": 0, "resources": here, "runtime_env": {"env_vars": owner_environment()}}
+        deployment = serve.deployment(
+            ray_actor_options=actor,
+            max_ongoing_requests=100_000,
+            health_check_period_s=2,
+            health_check_timeout_s=120,
+            graceful_shutdown_timeout_s=1,
+            graceful_shutdown_wait_loop_s=0.05,
+        )
+        apps = {
+            "rollout": deployment(Router).bind(protected, self._run_dir),
+            "trainer": deployment(TrainerFront).bind(protected),
+        }
+        targets = [serve.RunTarget(apps[role], name, f"/{name}", QUIET) for role, name in self._names.items()]
+        self._handles = dict(zip(self._names, serve.run_many(targets), strict=True))
+        port = serve.context._get_global_client().http_config.port
+        self.urls = {role: f"http://127.0.0.1:{port}/{name}" for role, name in self._names.items()}
+
+    async def call(self, role: str, method: str, *arguments: Any) -> Any:
+        """Sends the call again if the replica dies with it. Every method of a front may be repeated."""
+        await self.ready.wait()
+        for attempt in range(1, ATTEMPTS + 1):
+            response = getattr(self._handles[role], method).remote(*arguments)
+            try:
+                return await response
+            except asyncio.CancelledError:
+                response.cancel()
+                raise
+            except RayTaskError as error:
+                raise RelaxError(explain(error)) from None
+            except (RayError, RayServeException) as error:
+                if attempt == ATTEMPTS:
+                    raise RelaxError(f"the Serve front of the {role} keeps failing: {explain(error)}") from None
+                await asyncio.sleep(attempt)
+
+    def remove(self) -> None:
+        if self._connection.private:  # The whole cluster is about to go, and faster.
+            return
+        for name in self._names.values():
+            try:
+                serve.delete(name)
+            except (RayError, RayServeException, TimeoutError) as error:
+                logger.warning("The Serve app %s is left for `relax cleanup`: %s", name, explain(error))
+
+
+def _only_problems(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

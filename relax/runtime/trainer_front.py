@@ -1,0 +1,30 @@
+"""The Serve deployment in front of the trainer's ranks."""
+
+from typing import Any
+
+from relax.errors import RelaxError
+from relax.runtime.routes import Routes
+from relax.runtime.waiting import all_of, explain
+
+
+class TrainerFront:
+    def __init__(self, protected: bool) -> None:
+        self._routes = Routes(protected, {("GET", "/status"): self._status})
+        self._state: dict[str, Any] = {"step": None, "training": False}
+
+    async def train(self, ranks: list[Any], batch: list[Any], step: int, kl_scale: float) -> Any:
+        """`batch` holds one object reference, in a list so that Ray does not fetch the batch here on its way."""
+        self._state = {"step": step, "training": True}
+        try:
+            results = [rank.train.remote(batch[0], step, kl_scale) for rank in ranks]
+            return (await all_of(*results))[0]
+        except Exception as error:
+            raise RelaxError(explain(error)) from None  # As it is, a rank's death would pass for this replica's.
+        finally:
+            self._state["training"] = False
+
+    async def _status(self, _: None) -> dict[str, Any]:
+        return self._state
+
+    async def __call__(self, request: Any) -> Any:
+        return await self._routes(request)
