@@ -114,9 +114,7 @@ class Recorder:
         self._writer = Writer(self.run_dir, self._lock.beat)
         details: Row = {"host": socket.gethostname(), "pid": os.getpid()}
         if resume_step is not None and used:
-            for name in used:
-                self._writer.append(name, encode({layout.REWIND: resume_step}))
-            self._resumed_at = resume_step or -1
+            self._withdraw_after(resume_step)
             changed = {name: [before[name], now[name]] for name in now if before.get(name, now[name]) != now[name]}
             details |= {"resume_step": resume_step} | ({"changed": changed} if changed else {})
         self._writer.append(layout.EVENTS, encode({"timestamp": time.time(), "kind": "start", "step": None} | details))
@@ -144,6 +142,12 @@ class Recorder:
         """Records that something happened. A resume withdraws it only if it has a step."""
         row = {"timestamp": time.time(), "kind": str(kind), "step": None if step is None else _step_number(step)}
         self._append(layout.EVENTS, [row | self._redactor.value(plain(details))])
+
+    def rewind(self, step: int) -> None:
+        """Withdraws what was recorded after `step`, as opening with `resume_step` does, for a restart in place."""
+        self._withdraw_after(step := _step_number(step))
+        for feed in self._feeds:
+            feed.rewind(step)
 
     def flush(self) -> None:
         """Returns once everything logged so far is on the disk. Raises `RelaxError` if the disk refuses it."""
@@ -182,6 +186,12 @@ class Recorder:
     def _close_at_exit(self) -> None:
         if os.getpid() == self._pid:
             self.close("interrupted")
+
+    def _withdraw_after(self, step: int) -> None:
+        for journal in layout.JOURNALS:
+            self._append(journal, [{layout.REWIND: step}])
+        self._stamped.clear()
+        self._resumed_at = step or -1  # The rows up to here have their timestamps.
 
     def _append(self, journal: str, rows: list[Row]) -> None:
         if self._closed:

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 import yaml
 
+from relax.cli.training import read_settings
+from relax.config.flags import Parser
 from relax.errors import RelaxError, UsageError
 from relax.record import Recorder, Run
 
@@ -56,6 +58,25 @@ def test_a_resume_withdraws_what_came_after_its_step(tmp_path):
     assert [event.get("changed") for event in starts] == [None, None, {"lr": [0.1, 0.2]}]
     attempt(0, [1], 4, lr=0.2)
     assert rewards(tmp_path) == [(1, 4)]
+
+
+def test_a_rewind_does_the_same_in_place(tmp_path):
+    with Recorder(tmp_path) as recorder:
+        for step in (1, 2, 3):
+            recorder.log_step(step, {"reward_mean": 1})
+            recorder.log_samples(step, [{}])
+        recorder.rewind(1)
+        recorder.log_step(2, {"reward_mean": 2})
+    run = Run.open(tmp_path)
+    assert (rewards(tmp_path), run.sampled_steps()) == ([(1, 1), (2, 2)], [1])
+    assert "timestamp" in run.steps()[1]
+
+
+def test_the_saved_settings_can_be_trained_from_again(tmp_path):
+    flags = ["--hf-checkpoint", "m", "--lr", "3e-5", "--record-samples", "all", "--eval-prompt-data", "a", "a.csv"]
+    settings = read_settings([*flags, "--reward-key", "score", "--prompt-data", "p.csv"], Parser("relax", "", ""))
+    Recorder.for_run(tmp_path, settings).close()
+    assert read_settings([str(tmp_path / "settings.yaml")], Parser("relax", "", "")) == settings
 
 
 def test_a_used_directory_is_not_mixed_into_by_accident(tmp_path):

@@ -34,5 +34,8 @@ class Sink:
         """Called for each `log_step`, so possibly twice for a step. A list arrives as `name.0`, `name.1` and so on."""
         raise NotImplementedError
 
+    def rewind(self, step: int) -> None:
+        """The run went back to `step`, and the later ones will come again."""
+
     def close(self, status: str) -> None:
         """Called once, if `open` succeeded."""

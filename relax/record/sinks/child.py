@@ -44,6 +44,9 @@ class ChildSink(Sink):
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         self._call("write", step, metrics, timestamp)
 
+    def rewind(self, step: int) -> None:
+        self._call("rewind", step)
+
     def close(self, status: str) -> None:
         self._call("close", status)
         if self._process:

@@ -22,7 +22,8 @@ class Feed:
         self._name = sink.name
         self._sink = ChildSink(sink, redact) if sink.own_process else sink
         self._redact = redact
-        self._queue: queue.SimpleQueue[tuple[Row, float] | str] = queue.SimpleQueue()
+        # Calls to make, and last the status to close with.
+        self._queue: queue.SimpleQueue[Callable[[], None] | str] = queue.SimpleQueue()
         self._warned: set[str] = set()
         self._thread = threading.Thread(target=self._work, args=(run,), name="relax-sink", daemon=True)
         self._thread.start()
@@ -31,7 +32,11 @@ class Feed:
         if self._queue.qsize() >= MAX_BACKLOG:
             self._warn("is not keeping up and will miss steps")
         elif self._thread.is_alive():
-            self._queue.put((row, time.time()))
+            at = row.get("timestamp", time.time())
+            self._queue.put(lambda: self._sink.write(row["step"], _scalars(row), at))
+
+    def rewind(self, step: int) -> None:
+        self._queue.put(lambda: self._sink.rewind(step))
 
     def end(self, status: str) -> None:
         self._queue.put(status)
@@ -53,9 +58,8 @@ class Feed:
                 self._sink.kill()
             return
         while not isinstance(item := self._queue.get(), str):
-            row, now = item
             try:
-                self._sink.write(row["step"], _scalars(row), row.get("timestamp", now))
+                item()
             except BaseException as error:
                 self._warn("failed and may miss steps", error)
         try:

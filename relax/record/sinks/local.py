@@ -26,15 +26,17 @@ class TensorBoardSink(Sink):
         self._folder = folder
 
     def open(self, run: RunInfo) -> str:
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         folder = str(self._folder or run.run_dir / "tensorboard")
         self._writer = EventFileWriter(folder)
-        # TensorBoard forgets the steps from this one on, as the recording does. It ignores the first such mark.
-        first = run.resume_step + 1 if run.resume_step else 0
-        self._writer.add_event(Event(step=first, session_log=SessionLog(status=SessionLog.START)))
+        self.rewind(run.resume_step or 0)  # Even in a new run: TensorBoard ignores the first such mark.
         return folder
+
+    def rewind(self, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        self._writer.add_event(Event(step=step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START)))
 
     def write(self, step: int, metrics: Mapping[str, float], timestamp: float) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
