@@ -37,7 +37,8 @@ def _settings_of_source(source: str) -> dict[str, Any]:
     if not (run_dir / SETTINGS).exists():
         return {"hf_checkpoint": str(path / "model") if (path / MANIFEST).exists() else source}
     recorded = {name: value for name, (value, _) in read_settings_file(run_dir / SETTINGS).items()}
-    return recorded | {"hf_checkpoint": str(find_weights(path).folder / "model"), "rollout_backend": "torch"}
+    model = str(find_weights(path).folder / "model")
+    return recorded | {"hf_checkpoint": model, "rollout_backend": "torch", "sglang_urls": []}
 
 
 def eval(argv: list[str]) -> int:
@@ -45,7 +46,7 @@ def eval(argv: list[str]) -> int:
         "relax eval",
         "Scores a model on --eval-prompt-data, or else on --prompt-data, and prints one JSON object. "
         "It runs one engine in this process, without Ray.",
-        "relax eval runs/mine\nrelax eval configs/quickstart.yaml --hf-checkpoint mine-hf --n-samples-per-eval-prompt 4",
+        "relax eval runs/mine\nrelax eval configs/quickstart.yaml --hf-checkpoint mine-hf",
         usage="%(prog)s [CONFIG.yaml | RUN | MODEL] [FLAGS]",
     )
     parser.add_argument("config", nargs="?", metavar="SOURCE", help="A settings file, a run, a checkpoint or a model.")
@@ -53,6 +54,8 @@ def eval(argv: list[str]) -> int:
     if argv and not argv[0].startswith("-") and not (Path(argv[0]).is_file() or argv[0].endswith((".yaml", ".yml"))):
         base, argv = _settings_of_source(argv[0]), argv[1:]
     settings, _ = parse_settings(argv, parser, Settings, base=base)
+    if settings.sglang_urls:
+        raise UsageError("--sglang-urls cannot be scored here: nothing says which weights those servers hold.")
     if not settings.eval_prompt_data:
         if not settings.prompt_data:
             raise UsageError("there is nothing to score. Give a file of prompts as --eval-prompt-data.")
@@ -74,7 +77,7 @@ async def _score(settings: Settings) -> dict[str, float]:
         check_reward(settings.for_evaluation(), prompts.first())
         logger.info("%s: %s", name, prompts.summary())
     gpus = min(local_gpus(), settings.rollout_num_gpus_per_engine)
-    engine = make_engine(settings, gpus, next(iter(settings.sglang_urls), None))
+    engine = make_engine(settings, gpus)
     try:
         with Grader(settings.for_evaluation()) as grader:
             metrics = await evaluate(sets, task.held_out_episodes(engine.generate), grader.score, settings)

@@ -218,7 +218,7 @@ class CheckpointSettings(Section):
     """Run directory and checkpoints"""
 
     run_dir: str | None = None
-    """Holds the run's settings, metrics and checkpoints. The same one again resumes. Default: --save, else runs/TIME."""
+    """Holds settings, metrics and checkpoints. The same one again resumes. Default: --save, else runs/TIME."""
     save: str | None = None
     """The run directory, if --run-dir is not given."""
     load: str | None = None

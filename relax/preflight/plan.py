@@ -111,8 +111,6 @@ def check_model(settings: Settings, config: Any, layout: Layout, prompt_tokens: 
         from relax.backends.sglang.check import check_sglang
 
         report.append(("SGLang", check_sglang(settings, layout.gpus_per_engine, installed=here, config=config)))
-    elif settings.sglang_urls:
-        raise UsageError("--sglang-urls needs --rollout-backend sglang.")
     weights, cache = memory.engine_bytes(settings, config, layout, prompt_tokens)
     estimate = f"about {trainer / 1e9:.1f} GB a trainer rank; {weights / 1e9:.1f} GB an engine device"
     report.append(("Memory", f"{estimate}, and up to {cache / 1e9:.1f} GB of KV cache"))
@@ -124,8 +122,8 @@ def check_model(settings: Settings, config: Any, layout: Layout, prompt_tokens: 
 
 def _batch_arithmetic(s: Settings) -> str:
     return (
-        f"{plural(s.rollout_batch_size, 'prompt')} x {s.n_samples_per_prompt} responses = {s.samples_per_step:,} samples "
-        f"a step, in {plural(s.updates_per_step, 'update')} of {s.samples_per_update:,}; "
+        f"{plural(s.rollout_batch_size, 'prompt')} x {s.n_samples_per_prompt} responses = {s.samples_per_step:,} "
+        f"samples a step, in {plural(s.updates_per_step, 'update')} of {s.samples_per_update:,}; "
         f"{plural(s.num_rollout, 'step')} = {plural(s.num_rollout * s.updates_per_step, 'update')}"
     )
 
@@ -147,7 +145,7 @@ def _describe_data(settings: Settings, prompts: PromptSet, held_out: dict[str, P
 
 
 def preflight(settings: Settings, *, running: bool = False) -> Plan:
-    """Raises UsageError for whatever would fail later. `running`: the job is about to start, and is not just checked."""
+    """Raises UsageError for whatever would fail later. `running`: the job is about to start."""
     run_dir = _check_run_dir(settings)
     check_sinks(settings)
     gpus = local_gpus()

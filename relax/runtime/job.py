@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def _for_actors(settings: Settings) -> Settings:
-    """Actors have another working directory, so folders become absolute. Hub names stay: each node has its own cache."""
+    """Actors have another working directory, so folders become absolute. Hub names stay: a node has its own cache."""
     names = ["hf_checkpoint", "ref_load"] if settings.needs_reference else ["hf_checkpoint"]
     given = {name: getattr(settings, name) for name in names if getattr(settings, name)}
     local = {
@@ -89,7 +89,8 @@ async def _attempt(
 ) -> None:
     settings, step = plan.settings, checkpoint.step if checkpoint else 0
     CheckpointStore(plan.run_dir).set_aside_after(step)
-    journal = Journal(settings, recorder, step, settings.dtype_on("cuda" if placer.layout.trainer_on_gpu else "cpu"))
+    dtype = settings.dtype_on("cuda" if placer.layout.trainer_on_gpu else "cpu")
+    journal = Journal(settings, recorder, step, dtype)
 
     async def stopped_early() -> None:
         await stop.wait()
@@ -121,7 +122,11 @@ async def _attempt(
                 if placer.layout.colocate:
                     await trainers.call("offload")
             recorder.log_event(
-                "trainer_started", pids=trainers.pids, nodes=[s.ip for s in seats], gpus=[s.gpus for s in seats]
+                "trainer_started",
+                dtype=dtype,
+                pids=trainers.pids,
+                nodes=[s.ip for s in seats],
+                gpus=[s.gpus for s in seats],
             )
             trainer_ready.set()
 
