@@ -3,11 +3,11 @@
 import itertools
 import logging
 import sys
-from typing import Any
 
 from pydantic import PositiveInt
 from pydantic_core import to_json
 
+from relax.backends.models import load_tokenizer
 from relax.config.data import DataSettings
 from relax.config.flags import Parser, parse_settings
 from relax.config.section import Location
@@ -18,6 +18,7 @@ from relax.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+USAGE = "relax data show FILE [FLAGS]"
 DESCRIPTION = (
     "Check a data file and print its rows as they are understood, one JSON object a line, with prompt, label "
     "and any metadata."
@@ -39,17 +40,19 @@ class ShowSettings(DataSettings):
 
 
 def data(argv: list[str]) -> int:
-    parser = Parser("relax data show", DESCRIPTION, EXAMPLE, usage="relax data show FILE [FLAGS]")
+    parser = Parser("relax data show", DESCRIPTION, EXAMPLE, usage=USAGE)
     parser.add_argument("file", metavar="FILE", nargs="?", help="a file, or a Hugging Face data set")
     if argv[:1] not in (["show"], ["-h"], ["--help"]):
-        raise UsageError("the command is: relax data show FILE [FLAGS]")
+        raise UsageError(f"the command is: {USAGE}")
     settings, arguments = parse_settings(argv[1:] if argv[0] == "show" else argv, parser, ShowSettings)
-    rows = Rows(arguments.file or settings.prompt_data, settings)
-    tokenizer = _tokenizer(settings) if settings.hf_checkpoint else None
-    encoder = PromptEncoder(tokenizer, settings) if tokenizer else None
+    if not (source := arguments.file or settings.prompt_data):
+        raise UsageError(f"name the data: {USAGE}")
+    rows = Rows(source, settings)
+    tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code) if settings.hf_checkpoint else None
+    encoder = PromptEncoder(tokenizer, settings) if tokenizer is not None else None
     for index, row in enumerate(itertools.islice(rows, settings.limit)):
         shown = {"prompt": row.prompt, "label": row.label} | ({"metadata": row.metadata} if row.metadata else {})
-        if tokenizer and encoder:
+        if tokenizer is not None and encoder:
             try:
                 tokens = encoder.encode(row.prompt)
             except BadRow as problem:
@@ -61,14 +64,3 @@ def data(argv: list[str]) -> int:
     if all(row.label is None for row in rows):
         logger.warning("No row has a label. Name the column with --label-key; there are: %s.", ", ".join(rows.columns))
     return 0
-
-
-def _tokenizer(settings: ShowSettings) -> Any:
-    import transformers
-
-    try:
-        return transformers.AutoTokenizer.from_pretrained(
-            settings.hf_checkpoint, trust_remote_code=settings.trust_remote_code
-        )
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot load the tokenizer of --hf-checkpoint {settings.hf_checkpoint}: {error}") from None

@@ -4,7 +4,15 @@ import re
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from relax.config.section import Location, Section, flag
 from relax.errors import suggestion
@@ -33,8 +41,8 @@ class RewardSettings(Section):
     """The entry to train on when a reward returns a dict. Default: reward, else score."""
     group_rm: bool = False
     """Call your function with a list, the samples of one prompt; it returns a list."""
-    rm_format_regex: str = r"\A\s*(?:<think>)?.+?</think>\s*\S"
-    """The format reward is 1 if this is found in the response. A dot matches line breaks too."""
+    rm_format_regex: str = r"</think>\s*\S"
+    """The format reward is 1 if this is found in the response; a dot matches line breaks too."""
     rm_url: Annotated[str | None, Field(repr=False)] = None
     """Where remote_rm posts each sample."""
     rm_retries: NonNegativeInt = 3
@@ -76,9 +84,18 @@ class RewardSettings(Section):
     def for_evaluation(self) -> Self:
         if self.eval_rm_type is None:
             return self
-        changes = {"rm_type": self.eval_rm_type, "custom_rm_path": None, "rm_weights": {}, "group_rm": False}
+        changes: dict[str, object] = {
+            "rm_type": self.eval_rm_type,
+            "custom_rm_path": None,
+            "rm_weights": {},
+            "group_rm": False,
+        }
         # Only a server's answer can have the entry that the key names for another reward.
         return self.model_copy(update=changes if self.eval_rm_type == "remote_rm" else changes | {"reward_key": None})
+
+    @field_serializer("rm_url", when_used="json-unless-none")
+    def _store_no_secret(self, _: str) -> str:
+        return self.public_rm_url
 
     @field_validator("rm_format_regex")
     @classmethod

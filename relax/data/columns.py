@@ -39,11 +39,22 @@ class Columns:
         self._label_keys = (settings.label_key,) if settings.label_key else LABEL_KEYS
         self._metadata_keys = (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS
         self._has_reward = isinstance(settings, RewardSettings)
-        self._labelled = bool(settings.label_key)
         self._label_reader = _label_reader(self._rewards.reward_terms())
-        self.found_metadata = False
+        self._found_label = self._found_metadata = False
+        self._unlabelled: BadRow | None = None
+        self.first: dict[str, Any] = {}
+        """The first record that is not blank."""
 
-    def read(self, record: Any) -> Row | None:
+    def finish(self) -> None:
+        """Raises for what shows only once every record has been read."""
+        if not self.first:
+            raise BadRow("there are no rows")
+        if self._unlabelled and (self._found_label or self._settings.label_key):
+            raise self._unlabelled
+        if self._settings.metadata_key and not self._found_metadata:
+            raise _missing_column(self.first, self._settings.metadata_key, "--metadata-key")
+
+    def read(self, record: Any, line: int) -> Row | None:
         """None for a blank row."""
         if not isinstance(record, dict):
             raise BadRow(f'a row must be an object such as {{"prompt": ..., "label": ...}}, not {record!r:.60}')
@@ -52,12 +63,13 @@ class Columns:
             if all(map(_is_blank, record.values())):
                 return None
             if prompt is ABSENT:
-                raise missing_column(record, self._settings.input_key, "--input-key")
+                raise _missing_column(record, self._settings.input_key, "--input-key")
             raise BadRow("the prompt is empty")
+        self.first = self.first or record
         metadata = self._metadata(record)
-        return Row(_prompt(prompt), self._label(record, metadata.get("rm_type")), metadata)
+        return Row(_prompt(prompt), self._label(record, metadata.get("rm_type"), line), metadata)
 
-    def _label(self, record: dict[str, Any], rm_type: Any) -> Any:
+    def _label(self, record: dict[str, Any], rm_type: Any, line: int) -> Any:
         reader = self._label_reader
         if rm_type and self._has_reward:
             try:
@@ -66,10 +78,12 @@ class Columns:
                 raise BadRow(str(problem)) from None
         label = _find(record, self._label_keys)
         if label is ABSENT:
-            if reader or (self._labelled and not rm_type):
-                raise missing_column(record, self._label_keys[0], "--label-key")
+            if reader:
+                raise _missing_column(record, self._label_keys[0], "--label-key")
+            if not (self._unlabelled or rm_type):
+                self._unlabelled = _missing_column(record, self._label_keys[0], "--label-key", line)
             return None
-        self._labelled = True
+        self._found_label = True
         if _is_blank(label):
             if reader:
                 raise BadRow(f"the label is empty, and the {reader} reward needs one")
@@ -83,7 +97,7 @@ class Columns:
 
     def _metadata(self, record: dict[str, Any]) -> dict[str, Any]:
         value = _find(record, self._metadata_keys)
-        self.found_metadata |= value is not ABSENT
+        self._found_metadata |= value is not ABSENT
         if value is ABSENT or _is_blank(value):
             metadata = {}
         elif isinstance(parsed := _unpacked(value), dict):
@@ -93,12 +107,13 @@ class Columns:
         return {"data_source": record["data_source"], **metadata} if "data_source" in record else metadata
 
 
-def missing_column(record: dict[str, Any], key: str, flag: str) -> BadRow:
+def _missing_column(record: dict[str, Any], key: str, flag: str, line: int | None = None) -> BadRow:
     names = []
     for name, value in record.items():
-        names += [name, *(f"{name}.{inner}" for inner in (value if isinstance(value, dict) else ()))]
+        names += [str(name), *(f"{name}.{inner}" for inner in (value if isinstance(value, dict) else ()))]
     present = ", ".join(f"{name:.40}" for name in names[:40]) + (", ..." if len(names) > 40 else "")
-    return BadRow(f"there is no column {key!r}. The row has: {present}.{suggestion(key, names)} Name it with {flag}")
+    hint = suggestion(key, names)
+    return BadRow(f"there is no column {key!r}. The row has: {present}.{hint} Add it, or set {flag}", line)
 
 
 def _label_reader(terms: dict[str, float]) -> str | None:

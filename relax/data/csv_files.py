@@ -15,17 +15,19 @@ HEADER_WITHIN = 50
 def read_csv(text: TextIO, input_key: str) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     above, delimiter, header_line = _find_header(text, input_key)
-    # Spaces around the header's names show that the columns were padded. Otherwise a space belongs to its cell.
+    # Spaces around the header's names show that the columns were padded.
     padded = delimiter + " " in header_line or " " + delimiter in header_line
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
     if delimiter == "\t" and '"' not in header_line and not _parses(text, above, dialect):
         dialect["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting, so a quote is just a character.
 
     rows = _rows(text, above, dialect)
-    number, header = next(rows, (0, []))
+    _, header = next(rows, (0, []))
     names = [name.strip() for name in header]
     while names and not names[-1]:
         names.pop()
+    # A space at a cell's edge cannot be seen in a spreadsheet. Only in a prompt is it likely to be meant.
+    trimmed = [padded or fold(name) != fold(input_key) for name in names]
     for number, cells in rows:
         if cells == header or not any(map(str.strip, cells)):
             continue
@@ -36,7 +38,8 @@ def read_csv(text: TextIO, input_key: str) -> Records:
                 number,
             )
         record: dict[str, str] = {}
-        for name, cell in zip(names, map(str.strip, cells) if padded else cells, strict=False):
+        for name, cell, trim in zip(names, cells, trimmed, strict=False):
+            cell = cell.strip(" \xa0") if trim and "\n" not in cell else cell
             if name and record.setdefault(name, cell) != cell:
                 raise BadRow(f"two columns are named {name!r}, and they differ", number)
         yield number, record
@@ -52,7 +55,7 @@ def _find_header(text: TextIO, input_key: str) -> tuple[int, str, str]:
             names = [fold(cell) for cell in cells if cell.strip()]
             # A title is narrower than the header. Without the prompt's column, the first row that has
             # columns is the best guess, and serves to list them in the message.
-            rank = (True, min(len(names), 2)) if wanted.intersection(names) else (False, min(len(names), 2))
+            rank = (not wanted.isdisjoint(names), min(len(names), 2))
             if rank > best:
                 best, found = rank, (above, delimiter, line)
         if best == (True, 2):

@@ -7,11 +7,14 @@ from relax.config.data import DataSettings
 from relax.data.records import BadRow
 from relax.sample import Messages
 
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+
 
 class PromptEncoder:
-    """`tokenizer` is one from transformers."""
+    """`tokenizer` is one from transformers. A huge prompt is encoded only far enough to pass `max_tokens`."""
 
-    def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
+    def __init__(self, tokenizer: Any, settings: DataSettings, max_tokens: int | None = None) -> None:
+        self._max_tokens = max_tokens
         self._tokenizer = tokenizer
         self._settings = settings
         self.has_template = bool(getattr(tokenizer, "chat_template", None))
@@ -35,6 +38,11 @@ class PromptEncoder:
         return ids if ids[:1] == self._bos else self._bos + ids
 
     def _ids(self, text: str) -> list[int]:
+        # Tokenizing takes over a hundred times a text's size in memory.
+        if self._max_tokens and len(text) > (enough := max(2**18, 16 * self._max_tokens)):
+            start = self._ids(text[:enough])
+            if len(start) > 2 * self._max_tokens:
+                return start
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if not ids:
             raise BadRow("the model's tokenizer turns the prompt into no tokens")
@@ -50,7 +58,13 @@ class PromptEncoder:
         if system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
         begun = messages[-1]["role"] == "assistant"
-        return self._apply(messages, add_generation_prompt=not begun, continue_final_message=begun)
+        text = self._apply(messages, add_generation_prompt=not begun, continue_final_message=begun)
+        for message in messages:
+            # Many templates pass over a role that they do not know. The model would then answer an empty question.
+            if message["role"] not in USUAL_ROLES and message["content"].strip() not in text:
+                roles = ", ".join(USUAL_ROLES)
+                raise BadRow(f"the model's chat template leaves out the role {message['role']!r}. Use one of {roles}")
+        return text
 
     def _apply(self, messages: Messages, **options: bool) -> str:
         arguments = {**options, **self._settings.apply_chat_template_kwargs, "tokenize": False}

@@ -27,7 +27,7 @@ class PromptSet:
         self.source = source
         self.max_tokens = max_tokens
         self._rows = Rows(source, settings)
-        self._encoder = PromptEncoder(tokenizer, settings)
+        self._encoder = PromptEncoder(tokenizer, settings, max_tokens)
         self._lengths: dict[int, int] = {}
         self._plain = self._begun = 0
         self._reported = False
@@ -91,8 +91,10 @@ class PromptSet:
             raise self._rows.error(index, str(problem)) from None
 
     def _measure(self) -> None:
+        for row in self._rows.shapes.values():
+            self._prompt(row)
         tokens = 0
-        for row in dict.fromkeys([0, *random.Random(0).sample(range(len(self)), min(len(self), MEASURED_ROWS))]):
+        for row in random.Random(0).sample(range(len(self)), min(len(self), MEASURED_ROWS)):
             tokens += self._measure_row(row)
             if tokens > MEASURED_TOKENS:
                 break

@@ -11,10 +11,12 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from relax.config.data import DataSettings
-from relax.data.columns import Columns, Row, missing_column
+from relax.data.columns import Columns, Row
 from relax.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow
 from relax.data.sources import open_source
 from relax.errors import UsageError
+
+MAX_SHAPES = 256
 
 
 class Rows:
@@ -30,6 +32,8 @@ class Rows:
         self.source = source
         self.columns: list[str] = []
         """Those of the first row."""
+        self.shapes: dict[tuple[str, ...], int] = {}
+        """The first row with each sequence of chat roles. A template that refuses a row refuses its like."""
         self._unit = "line"
         self._ends = array.array("q", [0])
         self._places = array.array("q")
@@ -64,28 +68,27 @@ class Rows:
         return UsageError(f"{self.source}{place}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
 
     def _load(self, settings: DataSettings) -> None:
-        columns, first, pending = Columns(settings), None, bytearray()
+        columns, pending = Columns(settings), bytearray()
         with open_source(self.source, settings.input_key) as (self._unit, records):
             for number, record in records:
                 try:
-                    row = columns.read(record)
+                    row = columns.read(record, number)
                     if row is None:
                         continue
                     encoded = _encode(row)
                 except BadRow as problem:
                     raise BadRow(str(problem), number) from None
-                first = first or record
+                if len(self.shapes) < MAX_SHAPES:
+                    roles = () if isinstance(row.prompt, str) else tuple([message["role"] for message in row.prompt])
+                    self.shapes.setdefault(roles, len(self._places))
                 self._places.append(number)
                 self._ends.append(self._ends[-1] + len(encoded))
                 pending += encoded
                 if len(pending) > 2**20:
                     self._write(pending)
         self._write(pending)
-        if first is None:
-            raise BadRow("there are no rows")
-        if settings.metadata_key and not columns.found_metadata:
-            raise missing_column(first, settings.metadata_key, "--metadata-key")
-        self.columns = list(first)
+        columns.finish()
+        self.columns = list(columns.first)
 
     def _write(self, pending: bytearray) -> None:
         self._digest.update(pending)
@@ -100,7 +103,7 @@ class Rows:
 
 def _encode(row: tuple[Any, ...]) -> bytes:
     try:
-        encoded = to_json(row, bytes_mode="base64")
+        encoded = to_json(tuple(row), bytes_mode="base64")
         if len(encoded) > 400:  # Anything shorter is within the limits.
             from_json(encoded)
     except (ValueError, TypeError, RecursionError) as error:

@@ -39,12 +39,12 @@ def open_source(source: str, input_key: str) -> Iterator[tuple[str, Records]]:
             if _starts_with(file, b"\x1f\x8b"):
                 file = _copied(stack.enter_context(gzip.open(file)), stack)
             suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+            if _starts_with(file, b"version https://git-lfs"):
+                raise BadRow("this is a Git LFS pointer, not the data. Run git lfs pull")
             if _starts_with(file, b"PAR1") or suffix == ".parquet":
                 yield "row", _read_parquet(file)
             elif _starts_with(file, (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
                 raise BadRow("this is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive")
-            elif _starts_with(file, b"version https://git-lfs"):
-                raise BadRow("this is a Git LFS pointer, not the data. Run git lfs pull")
             else:
                 text = stack.enter_context(open_text(file, source))
                 looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))
@@ -103,7 +103,7 @@ def _read_data_set(source: str) -> Records:
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             loaded = datasets.load_from_disk(str(path))
         else:
-            loaded = datasets.load_dataset(str(path) if path.is_dir() else name, config or None)
+            loaded = _load_data_set(datasets, str(path) if path.is_dir() else name, config or None)
     except Exception as error:  # The library, the hub's client and Arrow each raise their own kinds.
         reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
         what = "cannot load it as" if path.is_dir() else "there is no such file, and it does not load as"
@@ -118,3 +118,13 @@ def _read_data_set(source: str) -> Records:
     # The Arrow format leaves images and audio undecoded, whatever format the set was saved with.
     batches = splits[split].with_format("arrow").iter(BATCH_ROWS)
     yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
+
+
+def _load_data_set(datasets: Any, name: str, config: str | None) -> Any:
+    loaded = datasets.load_dataset(name, config)
+    first = next(iter(loaded.values()))
+    if first.info.builder_name != "csv":
+        return loaded
+    # The library has guessed the types of the columns, and made 7 of "007" and a null of "None".
+    text = datasets.Features({column: datasets.Value("string") for column in first.column_names})
+    return datasets.load_dataset(name, config, features=text, keep_default_na=False)

@@ -57,7 +57,7 @@ def _declared_encoding(head: bytes) -> str | None:
     even, odd = head[0:32:2].count(0), head[1:32:2].count(0)
     if max(even, odd) > 4 and min(even, odd) <= 1:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if b"\0" in head:
+    if head.count(0) > 4:
         raise BadRow("this is not a text or Parquet file. Use JSONL, JSON, Parquet, CSV or TSV")
     return None
 

@@ -4,18 +4,15 @@ import importlib
 import importlib.util
 import inspect
 import re
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from relax.config.rewards import BUILT_IN_REWARDS, CUSTOM, RewardSettings
-from relax.errors import UsageError, suggestion
+from relax.errors import UsageError
 from relax.rewards import text
-from relax.rewards.results import Fault, Outcome, Score, outcome_of, users_frames
+from relax.rewards.importing import import_function
+from relax.rewards.results import Fault, Outcome, Score, outcome_of
 from relax.sample import Sample
 
 HARMLESS = ("exact", "f1")
@@ -84,44 +81,6 @@ def _built_in(name: str, settings: RewardSettings) -> Callable[..., Any]:
         return lambda _, sample: pattern.search(sample.response) is not None
     compare = getattr(text if name in HARMLESS else importlib.import_module("relax.rewards.maths"), name)
     return lambda _, sample: compare(sample.response, sample.label)
-
-
-def import_function(path: str) -> Callable[..., Any]:
-    """`path` is package.module.function, package.module:function or file.py:function."""
-    where, _, name = path.rpartition(":" if ":" in path else ".")
-    if path.endswith(".py") or not where or not name.isidentifier():
-        raise UsageError("write it as file.py:function or package.module.function.")
-    try:
-        module = _import_file(Path(where)) if where.endswith(".py") or "/" in where else importlib.import_module(where)
-    except UsageError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = users_frames(traceback.extract_tb(error.__traceback__))
-        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        raise UsageError(f"importing {where} raised {type(error).__name__}: {error}{place}.") from None
-    function = getattr(module, name, None)
-    if not callable(function) or inspect.isclass(function):
-        own = [key for key, value in vars(module).items() if inspect.isfunction(value) and not key.startswith("_")]
-        raise UsageError(
-            f"{where} has no function {name!r}.{suggestion(name, own)} It has: {', '.join(own) or 'none'}."
-        )
-    return function
-
-
-def _import_file(file: Path) -> ModuleType:
-    file = file.expanduser().absolute()
-    if not file.is_file() or file.suffix != ".py":
-        raise UsageError(f"there is no Python file {file}.")
-    # The file keeps its own name, so that its neighbours import the same copy, unless that would hide a module.
-    sys.path.append(str(file.parent))
-    spec = importlib.util.find_spec(file.stem) if file.stem.isidentifier() and file.stem != "__main__" else None
-    if spec and spec.origin and Path(spec.origin).resolve() == file.resolve():
-        return importlib.import_module(file.stem)
-    spec = importlib.util.spec_from_file_location(f"relax_user_{len(sys.modules)}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _style(function: Callable[..., Any], settings: RewardSettings) -> Style:

@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from relax.config.rewards import BUILT_IN_REWARDS, LABEL_REWARDS, RewardSettings
+from relax.config.rewards import BUILT_IN_REWARDS, LABEL_REWARDS
+from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 from relax.rewards.functions import HARMLESS, Style, built_in_style, load_reward, path_of
 from relax.rewards.pool import Pool
@@ -24,46 +25,42 @@ T = TypeVar("T")
 
 NO_REWARD = f"no reward is set. Choose --rm-type ({', '.join(BUILT_IN_REWARDS)}), or give yours as --custom-rm-path."
 PREFLIGHT_SECONDS = 5.0
+HARMLESS_AT_ONCE = 64
 
 
 class _FaultShare:
-    """The share of faults among the latest samples.
+    """The faults among the latest samples.
 
-    A call of `score` counts as a whole, because its time-outs all come at its end, and would look like a run of faults.
+    They come in clusters: a bad label fails its whole group, and time-outs arrive last. So the share is taken of
+    several steps, and never of less than one.
     """
 
-    WINDOW = 256
-    FEWEST = 32
-    """A share is taken of at least this many samples, so that one early fault is not most of them."""
-    HOPELESS = 4
-    """Unless this many have failed and none has ever passed."""
+    def __init__(self, settings: Settings) -> None:
+        step = settings.samples_per_step
+        self._limit = settings.rm_max_fault_share
+        self._fewest = max(32, step)
+        self._hopeless = min(32, max(4, step))
+        self.latest: deque[bool] = deque(maxlen=max(256, 4 * step))
+        self.faults = 0
 
-    def __init__(self, limit: float) -> None:
-        self._limit = limit
-        self._calls: deque[tuple[int, int]] = deque()
-        self.samples = self.faults = 0
+    def add(self, fault: bool) -> None:
+        self.faults += fault - (len(self.latest) == self.latest.maxlen and self.latest[0])
+        self.latest.append(fault)
 
-    def exceeded_with(self, samples: int, faults: int) -> bool:
-        samples, faults = self.samples + samples, self.faults + faults
-        hopeless = faults == samples >= self.HOPELESS and self._limit < 1
-        return hopeless or faults > self._limit * max(samples, self.FEWEST)
-
-    def add(self, samples: int, faults: int) -> None:
-        self._calls.append((samples, faults))
-        self.samples, self.faults = self.samples + samples, self.faults + faults
-        while self.samples - self._calls[0][0] >= self.WINDOW:
-            samples, faults = self._calls.popleft()
-            self.samples, self.faults = self.samples - samples, self.faults - faults
+    def exceeded(self) -> bool:
+        if self._limit < 1 and self.faults == len(self.latest) >= self._hopeless:
+            return True  # Nothing has passed. A large step would take hours to show this of a reward that hangs.
+        return self.faults > self._limit * max(len(self.latest), self._fewest)
 
 
 class Grader:
     """A context manager. `settings` is what users' functions receive as `args`."""
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.faults = 0
         """Samples left without a reward so far."""
         self._settings = settings
-        self._share = _FaultShare(settings.rm_max_fault_share)
+        self._share = _FaultShare(settings)
         self._harmless = {name: load_reward(name, settings) for name in HARMLESS}
         self._workers = settings.rm_workers or min(8, max(2, (os.cpu_count() or 1) // 8))
         self._pool: Pool | None = None
@@ -129,12 +126,15 @@ class Grader:
             for index, outcome in zip(indices, outcomes, strict=True):
                 if isinstance(outcome, Score):
                     scores[index][name] = outcome
+                    if len(scores[index]) == len(terms[index]):
+                        self._share.add(fault=False)
                 elif index not in failed:
                     failed[index] = name, outcome
                     self.faults += 1
+                    self._share.add(fault=True)
             # Stopping now spares the wait for every other call of a reward that hangs.
-            if len(failed) > known and self._share.exceeded_with(len(samples), len(failed)):
-                raise self._stop(len(samples), failed)
+            if len(failed) > known and self._share.exceeded():
+                raise self._stop(failed)
 
         tasks = [asyncio.create_task(run(name, indices)) for name, indices in await self._plan(samples, terms)]
         try:
@@ -142,7 +142,6 @@ class Grader:
         finally:
             for task in tasks:
                 task.cancel()
-        self._share.add(len(samples), len(failed))
         for index, sample in enumerate(samples):
             if index not in failed:
                 _record(sample, terms[index], scores[index], summed=terms[index] is self._settings.rm_weights)
@@ -157,7 +156,7 @@ class Grader:
         for index, sample in enumerate(samples):
             for name in terms[index]:
                 if name in HARMLESS:
-                    calls[name, 0].append(index)
+                    calls[name, index // HARMLESS_AT_ONCE].append(index)
                 elif (await self._style(name)).batched:
                     calls[name, sample.group_index if self._settings.group_rm else 0].append(index)
                 else:
@@ -186,17 +185,17 @@ class Grader:
         except Exception as error:
             return Fault.of(error)
 
-    def _stop(self, samples: int, failed: dict[int, tuple[str, Fault]]) -> RelaxError:
+    def _stop(self, failed: dict[int, tuple[str, Fault]]) -> RelaxError:
         commonest = Counter(fault.reason for _, fault in failed.values()).most_common(1)[0][0]
         name, fault = next(entry for entry in failed.values() if entry[1].reason == commonest)
         return RelaxError(
-            f"the reward failed on {self._share.faults + len(failed)} of the latest {self._share.samples + samples} "
+            f"the reward failed on {self._share.faults} of the latest {len(self._share.latest)} "
             f"samples, which is more than --rm-max-fault-share {self._settings.rm_max_fault_share:g} allows. "
             f"{path_of(name, self._settings)} {fault.reason}\n{fault.detail}".rstrip()
         )
 
 
-def _terms(settings: RewardSettings, metadata: dict[str, Any]) -> dict[str, float]:
+def _terms(settings: Settings, metadata: dict[str, Any]) -> dict[str, float]:
     try:
         terms = settings.reward_terms(metadata.get("rm_type"))
     except ValueError as problem:
@@ -219,7 +218,7 @@ def _record(sample: Sample, weights: dict[str, float], scores: dict[str, Score],
         sample.reward_components |= {f"{shown}.{key}": value for key, value in scores[name].components.items()}
 
 
-def check_reward(settings: RewardSettings, prompt: Prompt) -> str:
+def check_reward(settings: Settings, prompt: Prompt) -> str:
     """Imports the reward and tries it on one made-up response. Returns a line that describes it.
 
     Raises UsageError only for what is sure to fail in the run as well.
@@ -262,7 +261,7 @@ def check_reward(settings: RewardSettings, prompt: Prompt) -> str:
     return line
 
 
-def _describe(name: str, weight: float, style: Style, settings: RewardSettings) -> str:
+def _describe(name: str, weight: float, style: Style, settings: Settings) -> str:
     text = path_of(name, settings) if weight == 1 else f"{weight:g} x {path_of(name, settings)}"
     if name == "remote_rm":
         return f"{text} at {settings.public_rm_url}"

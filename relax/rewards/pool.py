@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from relax.config.rewards import RewardSettings
 from relax.errors import UsageError
@@ -26,13 +27,18 @@ IMPORT_SECONDS = 300.0
 GRACE_SECONDS = 1.0
 """A worker times its own async calls, and gets this long to say so."""
 
+START = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from relax.rewards.worker import main; main({}, {})"
+# Our end of its input closes however we die, even by kill -9. No thread in the worker could do this job while a
+# reward spins in C code.
+GUARD = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 
-class _Lost(Exception):
-    """The worker died or was killed, with calls under way."""
 
-    def __init__(self, fault: Fault, shared: bool) -> None:
-        self.fault = fault
-        self.shared = shared
+class _Lost(NamedTuple):
+    """The worker died or was killed."""
+
+    fault: Fault
+    shared: bool
+    """More than one call was under way."""
 
 
 class _Worker:
@@ -42,20 +48,22 @@ class _Worker:
         self._settings = settings
         self._channel, theirs = socket.socketpair()
         self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115
+        # The guard leads a process group of its own, which Ctrl-C passes by and which holds whatever a reward starts.
+        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
         with theirs:
             descriptors = (theirs.fileno(), self._stack_file.fileno())
             # The working directory comes last, so that a user's module is found and hides none of ours.
             search = [*filter(None, sys.path), str(Path(__file__).parents[2]), str(Path.cwd())]
             self._process = subprocess.Popen(
-                [sys.executable, "-uP", "-m", "relax.rewards.worker", str(os.getpid()), *map(str, descriptors)],
+                [sys.executable, "-u", "-c", START.format(*descriptors), *search],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What a reward prints is a message, and stdout is for data.
                 pass_fds=descriptors,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(search)},
-                start_new_session=True,  # Ctrl-C passes it by, and killing its group ends what it started.
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                process_group=self._guard.pid,
             )
         self._tickets = itertools.count()
-        self._calls: dict[int, asyncio.Future[list[Outcome]]] = {}
+        self._calls: dict[int, asyncio.Future[list[Outcome] | _Lost]] = {}
         self._answered = 0.0
         self._writer: asyncio.StreamWriter | None = None
         self._overran = False
@@ -63,22 +71,26 @@ class _Worker:
         self.ready: asyncio.Future[dict[str, Style] | UsageError] = asyncio.get_running_loop().create_future()
         self._listener = asyncio.create_task(self._listen())
 
-    async def call(self, name: str, samples: list[Sample], limit: float) -> list[Outcome]:
+    async def call(self, name: str, samples: list[Sample], limit: float) -> list[Outcome] | _Lost:
         if self.lost:
-            raise _Lost(self.lost.fault, shared=True)
+            return self.lost._replace(shared=True)
         assert self._writer
         ticket, sent = next(self._tickets), time.monotonic()
-        self._writer.write(frame((ticket, name, samples)))
+        try:
+            request = frame((ticket, name, samples))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            return [Fault(f"could not be sent the sample: {error}")] * len(samples)
+        self._writer.write(request)
         answer = self._calls[ticket] = asyncio.get_running_loop().create_future()
         # While the worker answers other calls it is not stuck: this one is waiting its turn.
         while not answer.done() and (left := max(sent, self._answered) + limit - time.monotonic()) > 0:
             await asyncio.wait([answer], timeout=left)
         if not answer.done() and not self._overran:
             self._overran = True
-            self._signal(signal.SIGUSR1)  # It writes down where it is stuck.
+            self._process.send_signal(signal.SIGUSR1)  # It writes down where it is stuck.
             await asyncio.sleep(0.1)
             self._end(overran(self._settings.rm_timeout, self._stack()))
-        return await answer
+        return await asyncio.shield(answer)
 
     def close(self) -> None:
         self._end(Fault("was stopped"))
@@ -101,10 +113,6 @@ class _Worker:
         except (EOFError, OSError):
             self._end(None)
 
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._process.pid, number)
-
     def _stack(self) -> str:
         """The frames of the user's code, from what faulthandler wrote. The main thread's come last there."""
         dump = os.pread(self._stack_file.fileno(), 2**20, 0).decode(errors="replace")
@@ -119,7 +127,9 @@ class _Worker:
         if self.lost:
             return
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._process.kill()  # In case the reward has left the group.
+        self._guard.communicate()
         status = -signal.SIGKILL
         with contextlib.suppress(subprocess.TimeoutExpired):
             status = self._process.wait(5)
@@ -127,8 +137,7 @@ class _Worker:
         fault = fault or Fault(f"ended its process ({how})", self._stack())
         self.lost = _Lost(fault, shared=len(self._calls) > 1)
         for answer in self._calls.values():
-            answer.set_exception(self.lost)
-            answer.exception()  # Marks it as seen, in case its caller has been cancelled.
+            answer.set_result(self.lost)
         if not self.ready.done():
             paths = ", ".join(path_of(name, self._settings) for name in self._settings.reward_terms())
             self.ready.set_result(UsageError(f"cannot use the reward {paths}: importing it {fault.reason}."))
@@ -141,7 +150,7 @@ class _Worker:
 
 
 class Pool:
-    """Lives on one event loop, whose thread must outlast it: Linux ties a worker's life to the thread that made it."""
+    """Lives on one event loop. A plain call has a worker to itself; async calls share one."""
 
     def __init__(self, settings: RewardSettings, size: int) -> None:
         self._settings = settings
@@ -162,26 +171,26 @@ class Pool:
             slot = await self._reserve(load)
             try:
                 worker, _ = await self._ready(slot)
-                return await self._see_through(worker, name, samples, limit)
-            except _Lost as lost:
-                if alone or not lost.shared:
-                    return [lost.fault] * len(samples)
-                alone = True  # Any of the worker's calls may have been the cause. Each gets a try by itself.
-            finally:
-                self._loads[slot] -= load
-                self._freed.set()
+            except BaseException:
+                self._release(slot, load)
+                raise
+            # If the caller is cancelled, the call is still timed to its end, and holds its place until then.
+            call = asyncio.create_task(worker.call(name, samples, limit))
+            call.add_done_callback(functools.partial(self._release, slot, load))
+            result = await asyncio.shield(call)
+            if not isinstance(result, _Lost):
+                return result
+            if alone or not result.shared:
+                return [result.fault] * len(samples)
+            alone = True  # Any of the worker's calls may have been the cause. Each gets a try by itself.
 
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
 
-    @staticmethod
-    async def _see_through(worker: _Worker, name: str, samples: list[Sample], limit: float) -> list[Outcome]:
-        try:
-            return await worker.call(name, samples, limit)
-        except asyncio.CancelledError:
-            worker.close()  # Nobody would time the call any more, and the next one would wait behind it.
-            raise
+    def _release(self, slot: int, load: int, _call: object = None) -> None:
+        self._loads[slot] -= load
+        self._freed.set()
 
     async def _reserve(self, load: int) -> int:
         async with self._queue:

@@ -7,7 +7,10 @@ from typing import Any
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so each character counts as a word.
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # Accents and Indic vowel signs, which \w leaves out.
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<!\w)-(?=\d))?(?:(?![{_UNSPACED}_])[\w{_MARKS}]|(?<=\d)[.,](?=\d))+")
+_LETTERS = rf"[^\W_{_UNSPACED}]"
+_WORD = re.compile(
+    rf"(?:-(?<!\w-)(?=\d))?{_LETTERS}++(?:[{_MARKS}]{_LETTERS}*+|[.,](?<=\d.)\d{_LETTERS}*+)*+|[{_UNSPACED}]"
+)
 _WRAPPING = " \"'`*\u2018\u2019\u201c\u201d"
 
 
@@ -24,26 +27,33 @@ def after_thinking(response: str) -> str:
 
 
 def exact(response: str, label: Any) -> float:
-    return float(_plain(after_thinking(response)) in map(_plain, accepted_answers(label)))
+    answers = [_plain(answer) for answer in accepted_answers(label)]
+    said, most = after_thinking(response), max(map(len, answers)) + 8
+    # Counting words first spares a long response the rest.
+    return float(len(said.split(maxsplit=most)) <= most and _plain(said) in answers)
 
 
 def f1(response: str, label: Any) -> float:
     said = _words(after_thinking(response))
     scores = [exact(response, label)]  # For a label without words, such as "+".
     for wanted in map(_words, accepted_answers(label)):
-        if shared := (said & wanted).total():
+        if shared := (wanted & said).total():
             scores.append(2 * shared / (said.total() + wanted.total()))
     return max(scores)
 
 
-def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+def _chunks(text: str) -> list[str]:
+    return unicodedata.normalize("NFC", text).casefold().split()
 
 
 def _plain(text: str) -> str:
-    folded = _folded(text)
+    folded = " ".join(_chunks(text))
     return folded.lstrip(_WRAPPING).rstrip(_WRAPPING + ".!\u3002") or folded
 
 
 def _words(text: str) -> Counter[str]:
-    return Counter(_WORD.findall(_folded(text)))
+    words: Counter[str] = Counter()
+    for chunk, count in Counter(_chunks(text)).items():  # The pattern is slow, and a long text repeats itself.
+        for word in [chunk] if chunk.isascii() and chunk.isalnum() else _WORD.findall(chunk):
+            words[word] += count
+    return words

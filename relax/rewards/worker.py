@@ -7,7 +7,6 @@ Both sides send pickles, each after its length, over a socket pair that no other
 """
 
 import asyncio
-import ctypes
 import faulthandler
 import inspect
 import os
@@ -15,9 +14,6 @@ import pickle
 import signal
 import socket
 import struct
-import sys
-import threading
-import time
 import traceback
 from collections.abc import Awaitable
 from typing import Any
@@ -28,7 +24,6 @@ from relax.rewards.results import Fault, Outcome, users_frames
 from relax.sample import Sample
 
 LENGTH = struct.Struct("!Q")
-PR_SET_PDEATHSIG = 1
 
 
 def frame(message: Any) -> bytes:
@@ -132,26 +127,7 @@ def _waiting_at(coroutine: Any) -> str:
     return "It was waiting here (most recent call last):\n" + "".join(stack.format()).rstrip() if stack else ""
 
 
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        # The kernel does this even while a reward spins in C code, where no thread of ours could run.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(0)
-        return
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def main() -> None:
-    parent, channel, stack_file = map(int, sys.argv[1:])
-    del sys.argv[1:]
-    _die_with(parent)
+def main(channel: int, stack_file: int) -> None:
     os.set_inheritable(channel, False)
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
@@ -159,7 +135,3 @@ def main() -> None:
         _Server(socket.socket(fileno=channel)).serve()
     except (EOFError, ConnectionError):
         os._exit(0)  # The grader is gone. Threads that a reward started must not keep us.
-
-
-if __name__ == "__main__":
-    main()
