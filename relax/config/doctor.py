@@ -46,7 +46,7 @@ class Thresholds(Section):
     """GRAD_PATHOLOGY: size of a step's update relative to the weights, in a run that does not learn."""
     truncation: Share = 0.4
     """TRUNCATION_STARVE: share of responses cut off at the limit."""
-    repetition: Share = 0.25
+    repetition: Share = 0.35
     """REPETITION_SPIRAL: repetition rate."""
     reward_std_left: Share = 0.1
     """REWARD_STD_DEATH: share of their widest spread that the rewards have left."""

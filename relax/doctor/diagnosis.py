@@ -24,9 +24,15 @@ def diagnose(run: Run, thresholds: Thresholds | Mapping[str, float] | None = Non
     """Judges a recording. A mapping of `thresholds` is laid over those that the run itself was given."""
     limits = resolve_thresholds(run.settings, thresholds)
     columns, notes = _columns_of(run)
-    diagnosis = examine(History(columns, run.settings, limits))
+    diagnosis = examine(History(columns, settings_of(run), limits))
     findings = [replace(finding, samples=_samples_of(run, finding)) for finding in diagnosis.findings]
     return Diagnosis(findings, diagnosis.not_judged, run.problems + notes)
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    """The run's settings, with the dtype that `auto` came to mean when its trainer started."""
+    started = [event for event in run.events() if event["kind"] == "trainer_started" and "dtype" in event]
+    return run.settings | ({"dtype": started[-1]["dtype"]} if started else {})
 
 
 def resolve_thresholds(settings: Mapping[str, Any], given: Thresholds | Mapping[str, float] | None) -> Thresholds:

@@ -85,7 +85,7 @@ SIGNATURES: dict[str, Signature] = {
     "GRAD_PATHOLOGY": Signature(
         optimisation.grad_pathology,
         (
-            "Lower --lr if the updates are too large; check that it and --min-lr are above 0 if there are none.",
+            "Lower --lr; or, if the weights do not change, check that it and --min-lr are above 0.",
             "Keep --clip-grad on, and look for extreme rewards in the steps named.",
             "If values overflow, try --dtype float32.",
         ),
@@ -96,11 +96,16 @@ SIGNATURES: dict[str, Signature] = {
     ),
     "CLIP_SATURATION": Signature(
         policy.clip_saturation,
-        ("Make fewer updates a step: raise --global-batch-size.", _LOWER_LR, "Widen --eps-clip or --eps-clip-high."),
+        (
+            "Train on fresher samples: raise --global-batch-size, or lower --max-staleness.",
+            _LOWER_LR,
+            "Widen --eps-clip or --eps-clip-high.",
+        ),
     ),
     "STALENESS_SATURATED": Signature(
         system.staleness_saturated,
         (
+            "Lower --max-staleness: a full buffer makes samples older and the run no faster.",
             "Give the trainer more of the GPUs in --resource, so that it keeps up with the engines.",
             "If the samples are older than the bound, check the transfer of weights: try --weight-sync disk.",
         ),

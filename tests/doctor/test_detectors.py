@@ -4,7 +4,7 @@ import pytest
 from relax.doctor import diagnose
 from relax.doctor.signatures import SIGNATURES
 from relax.doctor.synth import synthesize
-from relax.record import Run
+from relax.record import Recorder, Run
 from tests.doctor.simulated import SMALL, alarms, alarms_of, grpo_rows, live_alarms, record, rows_of
 
 NAN = float("nan")
@@ -135,3 +135,11 @@ def test_broken_gradients_are_critical(tmp_path, columns):
 
 def test_a_gradient_norm_that_is_logged_now_and_then_is_not_nan(tmp_path):
     assert alarms_of(tmp_path, rows_of(grad_norm=[1.0, None] * 10, reward_mean=[0.5] * 20), SMALL) == {}
+
+
+def test_an_automatic_dtype_is_the_one_that_the_trainer_started_with(tmp_path):
+    with Recorder(tmp_path, {"dtype": "auto"}) as recorder:
+        recorder.log_event("trainer_started", dtype="float32")
+        for step in range(1, 9):
+            recorder.log_step(step, {"logprob_gap_mean": 0.01})
+    assert list(alarms(diagnose(Run.open(tmp_path)).findings)) == ["LOGPROB_DRIFT"]

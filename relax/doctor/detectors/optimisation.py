@@ -122,11 +122,14 @@ def _oversized(history: History) -> Finding | None:
     if stretch is None:
         return None
     onset = int((update.values >= limit).argmax())
-    before = float(reward.mean[reward.at(update.steps[onset])])
-    if reward.mean[-1] >= before - max(0.5 * abs(before), reward.margin):
+    then = reward.at(update.steps[onset])
+    before = float(reward.mean[then])
+    fallen = reward.mean < before - max(0.5 * abs(before), 2.5 * reward.noise)
+    if not fallen[-1]:
         return None
+    at_once = bool(fallen[then + 2 * reward.window :].all())
     explanation = (
-        f"One step changed the weights by {level_in(largest, stretch):.2%}, and the reward then fell from "
+        f"One step changed the weights by {level_in(largest, stretch):.1%}, and the reward then fell from "
         f"{before:.3g} to {reward.mean[-1]:.3g}: the learning rate is too high."
     )
-    return verdict(largest, stretch, onset, explanation, threshold=limit, also=(reward,))
+    return verdict(largest, stretch, onset, explanation, critical=at_once, threshold=limit, also=(reward,))
