@@ -1,12 +1,28 @@
 """`relax train` and `relax check`."""
 
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import json
 import logging
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from relax.config.flags import Parser, parse_settings
 from relax.config.settings import Settings
+from relax.errors import UsageError
+from relax.preflight.script import CAPTURE_VARIABLE, is_script, read_script
+
+if TYPE_CHECKING:
+    from relax.preflight.plan import Plan
 
 logger = logging.getLogger(__name__)
+
+JOB_USAGE = "%(prog)s [CONFIG.yaml | RUN_SCRIPT.sh] [FLAGS]"
 
 
 def read_settings(argv: list[str], parser: Parser) -> Settings:
@@ -17,7 +33,53 @@ def read_settings(argv: list[str], parser: Parser) -> Settings:
     return settings
 
 
+def take_own_options(argv: list[str], parser: Parser) -> tuple[argparse.Namespace, list[str]]:
+    """Adds --model-config to `parser`. Returns the options that it has by then, and the words about the job."""
+    parser.add_argument(
+        "--model-config",
+        type=lambda name: Path(name).expanduser().absolute(),
+        metavar="config.json",
+        help="The model's config, where the model is not at hand. What else is missing may then be stood in for.",
+    )
+    if {"-h", "--help"} & set(argv):
+        read_settings(["--help"], parser)
+    return parser.parse_known_args(argv)
+
+
+@contextlib.contextmanager
+def checked_job(
+    words: list[str], parser: Parser, model_config: Path | None, *, elsewhere: bool = False
+) -> Iterator[Plan]:
+    """Checks a YAML file, a run script or flags. Inside, the working directory is the job's."""
+    typed, submission = {*words, *(word.partition("=")[2] for word in words)}, None
+    if words and is_script(words[0]):
+        own = list(itertools.takewhile(lambda word: not word.startswith("--"), words[1:]))
+        submission = read_script(Path(words[0]), own)
+        # Many scripts pass no arguments on, so the flags are added here.
+        words = submission.arguments + words[1 + len(own) :]
+    with contextlib.chdir(submission.folder) if submission else contextlib.nullcontext():
+        settings = read_settings(words, parser)
+
+        from relax.preflight.plan import preflight
+        from relax.preflight.stand_ins import shipped_config, stand_in_task
+        from relax.preflight.task import NoModel
+
+        if submission and not model_config:
+            model_config = shipped_config(settings, submission.shapes, typed)
+        stand_ins = stand_in_task(settings, model_config, typed) if model_config else None
+        try:
+            plan = preflight(settings, elsewhere=elsewhere, stand_ins=stand_ins)
+        except NoModel as error:
+            raise UsageError(f"{error} If it is on another machine, give its config.json as --model-config.") from None
+        yield plan
+
+
 def train(argv: list[str]) -> int:
+    if capture := os.environ.get(CAPTURE_VARIABLE):
+        Path(capture).write_text(json.dumps(["relax", "train", *argv]))
+        return 0
+    if argv and is_script(argv[0]):
+        raise UsageError(f"{argv[0]} is a run script, which submits its own job. Run it with bash.")
     parser = Parser(
         "relax train",
         "Trains a model. Flags override the file. The same --run-dir again resumes.",
@@ -72,8 +134,9 @@ def check(argv: list[str]) -> int:
         "relax check",
         "Checks settings against the model, the data and the reward, without starting anything. "
         "With no arguments, reports on this machine.",
-        "relax check configs/quickstart.yaml --rollout-batch-size 16",
-        usage="%(prog)s [CONFIG.yaml] [FLAGS]",
+        "relax check configs/quickstart.yaml --rollout-batch-size 16\n"
+        "relax check scripts/training/text/run-qwen3-4B-8xgpu.sh --tensor-model-parallel-size 4",
+        usage=JOB_USAGE,
     )
     if not argv:
         from relax.preflight.environment import environment_report
@@ -81,11 +144,11 @@ def check(argv: list[str]) -> int:
         for heading, text in environment_report():
             print(f"{heading:14} {text}", flush=True)
         return 0
-    settings = read_settings(argv, parser)
+    options, words = take_own_options(argv, parser)
+    with checked_job(words, parser, options.model_config) as plan:
+        from relax.preflight.plan import format_report
+        from relax.preflight.stand_ins import StandInTask
 
-    from relax.preflight.plan import format_report, preflight
-
-    plan = preflight(settings)
-    checkpoint = plan.checkpoint_to_resume()
-    print(format_report(plan.report + ([("Resuming", str(checkpoint.folder))] if checkpoint else [])))
+        checkpoint = None if isinstance(plan.task, StandInTask) else plan.checkpoint_to_resume()
+        print(format_report(plan.report + ([("Resuming", str(checkpoint.folder))] if checkpoint else [])))
     return 0

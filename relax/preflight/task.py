@@ -13,6 +13,10 @@ from relax.rollout.episodes import Episodes, Generate, seed_of
 UNLIMITED = 1 << 30
 
 
+class NoModel(UsageError):
+    """The model's config cannot be found."""
+
+
 @dataclass(frozen=True)
 class Task:
     settings: Settings
@@ -23,7 +27,11 @@ class Task:
     @classmethod
     def of(cls, settings: Settings) -> "Task":
         if not settings.hf_checkpoint:
-            raise UsageError("no model is set. Give a Hugging Face name or folder as --hf-checkpoint.")
+            raise NoModel("no model is set. Give a Hugging Face name or folder as --hf-checkpoint.")
+        try:
+            models.model_folder(settings.hf_checkpoint, weights=False)
+        except UsageError as error:
+            raise NoModel(str(error)) from None
         config = models.load_config(settings.hf_checkpoint, settings.trust_remote_code)
         models.refuse_unless_causal(config, settings.hf_checkpoint)
         tokenizer = models.load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code)

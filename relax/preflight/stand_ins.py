@@ -1,0 +1,113 @@
+"""What takes the place of a model and data that are on another machine. A real run never gets any of it."""
+
+import json
+import os
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from relax.backends import models
+from relax.config.settings import Settings
+from relax.data.prompts import PromptSet
+from relax.data.sources import FILE_SUFFIXES
+from relax.errors import UsageError
+from relax.preflight.task import Task
+
+ROWS = 64
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+@dataclass(frozen=True)
+class StandInTask(Task):
+    absent_data: frozenset[str] = frozenset()
+    notes: tuple[str, ...] = ()
+    """One sentence for each thing that was stood in for."""
+
+    def _prompts(self, source: str, settings: Settings, response_flag: str, response: int) -> PromptSet:
+        if source not in self.absent_data:
+            return super()._prompts(source, settings, response_flag, response)
+        with tempfile.NamedTemporaryFile("w", prefix="stand-in-", suffix=".jsonl") as file:
+            file.writelines(json.dumps(_made_up_row(number, settings)) + "\n" for number in range(ROWS))
+            file.flush()
+            prompts = super()._prompts(file.name, settings, response_flag, response)
+        prompts.source = source
+        return prompts
+
+
+def _made_up_row(number: int, settings: Settings) -> dict[str, Any]:
+    first, second = divmod(number, 8)
+    return {
+        settings.input_key: f"What is {first} + {second}?",
+        settings.label_key or "label": str(first + second),
+        settings.metadata_key or "metadata": {"stand_in": True},
+    }
+
+
+def byte_tokenizer() -> Any:
+    from tokenizers import Tokenizer, decoders, pre_tokenizers
+    from tokenizers.models import BPE
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(BPE(dict(zip(symbols, range(len(symbols)), strict=True)), merges=[]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(["<|turn|>", "<|end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=CHAT_TEMPLATE)
+
+
+def shipped_config(settings: Settings, shapes: Path, typed: Collection[str]) -> Path | None:
+    """The shape file of a script's model, if that is missing from a folder which the user had no part in naming."""
+    model = Path(settings.hf_checkpoint)
+    said_where = settings.hf_checkpoint in typed or any(map(os.environ.get, ("MODEL_DIR", "EXP_DIR")))
+    if said_where or not model.is_absolute() or os.path.lexists(model):
+        return None
+    return next((file for file in shapes.glob("*.json") if file.stem.lower() == model.name.lower()), None)
+
+
+def _is_elsewhere(source: str, typed: Collection[str]) -> bool:
+    """A path that was just typed, or whose folder is here, is more likely a slip. A data set's name is looked up."""
+    path = Path(source).expanduser()
+    is_path = path.is_absolute() or path.suffix.lower() in FILE_SUFFIXES
+    return is_path and source not in typed and not os.path.lexists(path.parent)
+
+
+def _tokenizer(settings: Settings, config_file: Path) -> tuple[Any, set[int], str | None]:
+    """The real one if it can be had, with its stop tokens. Otherwise a stand-in, and the reason."""
+    beside = (config_file.parent / "tokenizer_config.json").exists()
+    name = str(config_file.parent) if beside else settings.hf_checkpoint
+    reason = "no --hf-checkpoint is given."
+    if name:
+        try:
+            tokenizer = models.load_tokenizer(name, settings.trust_remote_code)
+            return tokenizer, models.stop_token_ids(name, tokenizer), None
+        except UsageError as error:
+            if (Path(name).expanduser() / "tokenizer_config.json").exists():
+                raise  # It is here, and broken.
+            reason = str(error)
+    tokenizer = byte_tokenizer()
+    return tokenizer, {tokenizer.eos_token_id}, reason
+
+
+def stand_in_task(settings: Settings, config_file: Path, typed: Collection[str]) -> StandInTask:
+    """`typed` holds the words of the user's own command line."""
+    if not os.path.isfile(config_file):  # noqa: PTH113 (Path's version raises if a folder may not be entered)
+        raise UsageError(f"--model-config {config_file} is not a file. It takes a model's config.json.")
+    config = models.load_config(str(config_file), settings.trust_remote_code)
+    models.refuse_unless_causal(config, str(config_file))
+    notes = [f"{config_file}, for the model's config. No weights were looked at."]
+    tokenizer, stops, reason = _tokenizer(settings, config_file)
+    if reason:
+        notes.append(f"A tokenizer of one token a byte, with a chat template of its own: {reason}")
+
+    held_out = [] if settings.eval_interval == 0 else list(settings.eval_prompt_data.values())
+    absent = [source for source in (settings.prompt_data, *held_out) if source and _is_elsewhere(source, typed)]
+    if "DATA_DIR" in os.environ and Path(os.environ["DATA_DIR"]).is_dir():
+        absent = []
+    notes += [f"{ROWS} made-up sums, for {source}, which is not on this machine." for source in absent]
+    stops |= set(settings.rollout_stop_token_ids)
+    return StandInTask(settings, config, tokenizer, tuple(sorted(stops)), frozenset(absent), tuple(notes))
