@@ -1,6 +1,7 @@
 """`relax cluster`: what the scripts in scripts/entrypoint/ call."""
 
 import argparse
+import os
 import shlex
 
 from relax.config.flags import Parser
@@ -34,9 +35,10 @@ def cluster(arguments: list[str]) -> int:
 
     processes.exit_on_sigterm()
     if options.action == "join":
-        from relax.jobs import multinode
+        from relax.jobs import launch, multinode
 
-        return multinode.join([options.script, *options.arguments])
+        run = launch.capture_only if os.environ.get("RELAX_CAPTURE_COMMAND") else multinode.join
+        return run([options.script, *options.arguments])
     if options.action == "down":
         local.down()
         return 0

@@ -55,7 +55,8 @@ def submit(arguments: list[str]) -> int:
     if not is_script and (command[0].endswith((".yaml", ".yml")) or command[0].startswith("--")):
         name = options.name or ("train" if command[0].startswith("--") else Path(command[0]).stem)
         command = [*TRAIN, *command]
-    if not is_script and (capture := os.environ.get("RELAX_CAPTURE_COMMAND")):
+    capture = os.environ.get("RELAX_CAPTURE_COMMAND")
+    if capture and not is_script:
         Path(capture).write_text(json.dumps(command))
         return 0
 
@@ -63,6 +64,8 @@ def submit(arguments: list[str]) -> int:
     from relax.jobs import submit as submission
     from relax.jobs.client import Cluster
 
+    if capture:
+        return launch.capture_only(command)
     wait = submission.wants_to_wait() and not options.no_wait
     if not is_script:
         return submission.submit(

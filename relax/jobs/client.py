@@ -13,6 +13,8 @@ from relax.errors import RelaxError, UsageError
 from relax.jobs import auth, head, network, processes
 from relax.jobs.head import Head, Node, Refused, Unreachable
 
+GRACE_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"  # In a job's variables: seconds from SIGTERM to SIGKILL.
+
 
 @dataclasses.dataclass(frozen=True)
 class JobState:
@@ -171,10 +173,12 @@ class Cluster:
 
     def stop(self, job_id: str) -> JobState:
         """Stops the job, unless it has ended, and returns once it has."""
-        if not self.job(job_id).ended:
+        if not (state := self.job(job_id)).ended:
             self._request("POST", f"/api/jobs/{quote(job_id, safe='')}/stop")
-        if not (state := self.wait(job_id, 120)).ended:
-            raise RelaxError(f"job {job_id} is still {state.status} two minutes after it was told to stop.")
+        grace = state.variables.get(GRACE_VARIABLE, "")
+        seconds = 60 + (int(grace) if grace.isdecimal() else 0)
+        if not (state := self.wait(job_id, seconds)).ended:
+            raise RelaxError(f"job {job_id} is still {state.status} {seconds} s after it was told to stop.")
         return state
 
     def forget(self, job_id: str) -> None:

@@ -25,6 +25,13 @@ def check_script(script: str) -> None:
         raise UsageError(f"cannot read the run script {script}.")
 
 
+def capture_only(command: Sequence[str]) -> int:
+    """Under RELAX_CAPTURE_COMMAND: runs the script with no cluster. It then sources local.sh, which starts nothing."""
+    check_script(command[0])
+    with processes.variables({"RELAX_ENTRYPOINT_MODE": None, "PATH": processes.path_with_our_python()}):
+        return processes.shell_status(subprocess.call(["bash", *command], close_fds=False))
+
+
 def script_variables(cluster: Cluster, mode: str) -> dict[str, str]:
     """Readies the cluster for a run script, and returns what the script expects of its entrypoint."""
     cluster.check_versions()
@@ -94,6 +101,10 @@ def run_script(cluster: Cluster, command: Sequence[str], *, mode: str, wait: boo
                 file = log_file.create(launch.name)
                 log_file.announce(last.id, file)
                 copiers.append(log_file.fill_in_background(cluster, last.id, file))
+    except KeyboardInterrupt:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launch.script.wait(5)  # The script got Ctrl-C too, and is saying how to stop its job.
+        raise
     finally:
         launch.end_script()
     status = processes.shell_status(launch.script.returncode)

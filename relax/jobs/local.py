@@ -20,13 +20,15 @@ log = logging.getLogger(__name__)
 
 def head_port() -> int:
     """GCS_PORT, else the port of a RAY_ADDRESS that names this machine, else Ray's default."""
-    if port := number_from(["GCS_PORT"], 1, 65535):
-        return port
+    return number_from(["GCS_PORT"], 1, 65535) or _named_port() or network.GCS_PORT
+
+
+def _named_port() -> int | None:
     with contextlib.suppress(UsageError):
         host, port = network.split_address(os.environ.get("RAY_ADDRESS", ""))
         if network.is_loopback(host) or host in network.own_addresses():
             return port
-    return network.GCS_PORT
+    return None
 
 
 def given_ip() -> str | None:
@@ -95,6 +97,8 @@ def _one_at_a_time(port: int) -> Iterator[None]:
 def up() -> tuple[str, bool]:
     """The address of the head on this machine, and whether it had to be started."""
     port = head_port()
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "auto", "local") and _named_port() is None:
+        log.warning("RAY_ADDRESS is not a head on this machine, so it is ignored. To submit to it, use ray-job.sh.")
     ip = given_ip() or network.main_address()
     with _one_at_a_time(port):
         for host in (ip, "127.0.0.1"):

@@ -10,6 +10,7 @@ from typing import BinaryIO
 from relax.errors import RelaxError, UsageError
 from relax.jobs.client import Cluster, JobState
 from relax.jobs.log_stream import raw_log
+from relax.jobs.processes import python_module
 
 
 def create(experiment: str) -> Path:
@@ -62,7 +63,7 @@ def fill(cluster: Cluster, job_id: str, file: Path, echo: BinaryIO | None = None
 def fill_in_background(cluster: Cluster, job_id: str, file: Path) -> subprocess.Popen[bytes]:
     # It holds none of our streams, or `$(ray-job.sh ...)` would wait for the job after all.
     return subprocess.Popen(
-        [sys.executable, "-m", __name__, cluster.address, job_id, str(file)],
+        [*python_module(__name__), cluster.address, job_id, str(file)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import os
+import signal
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -60,6 +62,15 @@ def _lead(pod: Pod, port: int, command: Sequence[str]) -> int:
     ip = local.given_ip() or next(iter(named), None) or network.main_address()
     log.info("%s is the head, at %s.", pod.name, network.join_address(ip, port))
     keeper, address = local.start_head(ip, port, parent_pid=os.getpid(), name=pod.node_name)
+    finishing = threading.Event()
+
+    def end_with_ray() -> None:
+        keeper.process.wait()
+        if not finishing.is_set():  # Or a script that only sleeps would keep a dead cluster's pod for days.
+            log.error("Ray's head processes on %s died. Ray's gcs_server.out and raylet.out say why.", pod.name)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=end_with_ray, daemon=True).start()
     try:
         head = Head(address)
         _wait_for(
@@ -70,6 +81,7 @@ def _lead(pod: Pod, port: int, command: Sequence[str]) -> int:
         # The cluster ends when we do, so we wait for the job even under RAY_NO_WAIT.
         return launch.run_script(Cluster(address), command, mode="spmd-multinode", wait=True)
     finally:
+        finishing.set()
         keeper.stop()
         if pod.count > 1:  # Workers must see the port closed before the pod, and its address, disappear.
             time.sleep(4 * POLL_SECONDS)

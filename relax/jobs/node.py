@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Literal
@@ -58,7 +57,7 @@ class Keeper:
             environment.pop(name, None)
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", KEEPER_MODULE, json.dumps(dataclasses.asdict(spec))],
+                [*processes.python_module(KEEPER_MODULE), json.dumps(dataclasses.asdict(spec))],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

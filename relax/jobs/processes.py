@@ -28,6 +28,12 @@ def path_with_our_python(path: str | None = None) -> str:
     return os.pathsep.join([str(Path(sys.executable).parent), path or os.environ.get("PATH", os.defpath)])
 
 
+def python_module(name: str) -> list[str]:
+    """The command that runs one of our modules. A user's `secrets.py` in this folder must not hide Python's own."""
+    found_through_cwd = Path(__file__).parents[2] == Path.cwd()
+    return [sys.executable, *([] if found_through_cwd else ["-P"]), "-m", name]
+
+
 def exit_on_sigterm() -> None:
     """Lets `finally` blocks run when a scheduler ends this process."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

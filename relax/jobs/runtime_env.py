@@ -12,6 +12,7 @@ from typing import Any
 
 from relax.errors import UsageError
 from relax.jobs import network, ownership, processes
+from relax.jobs.client import GRACE_VARIABLE
 from relax.jobs.head import Node
 from relax.record import layout
 from relax.record.redact import Redactor
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 # Tells which jobs a run script submitted, whether through `relax submit` or Ray's own command.
 LAUNCH_VARIABLE = "RELAX_LAUNCH_ID"
 
-FORWARDED = ("NCCL_*", "TORCH_NCCL_*", "GLOO_SOCKET_IFNAME", "HF_*", "RELAX_*")
+FORWARDED = ("NCCL_*", "TORCH_NCCL_*", "GLOO_SOCKET_IFNAME", "HF_*", "RELAX_*", GRACE_VARIABLE)
 # These describe the submitting side, or are Ray's to set.
 KEPT_BACK = (
     "RELAX_ENTRYPOINT_MODE",
@@ -97,12 +98,14 @@ def build(
     nodes: Sequence[Node], *, local: bool, new_launch: bool, working_dir: str | None = None, named: Iterable[str] = ()
 ) -> dict[str, Any]:
     """RUNTIME_ENV_JSON, if it is set, with what this shell and these nodes add to it."""
+    processes.number_from([GRACE_VARIABLE])  # Ray would only find it malformed when the job is being stopped.
     runtime_env = _given()
     variables = runtime_env["env_vars"] = dict(runtime_env.get("env_vars", {}))
     continued = LAUNCH_VARIABLE in variables and not new_launch
     if not continued:
         variables[LAUNCH_VARIABLE] = secrets.token_hex(8)
     variables |= forwarded_variables(named, quiet=continued and not named)
+    variables.setdefault(GRACE_VARIABLE, "60")  # Ray's 3 s are too few to save a checkpoint in.
     variables["MASTER_ADDR"] = master_address(nodes)
     # Ray fills in ${NAME} on the node, so what the node itself exempts stays exempt.
     exempt = ",".join([variables.get("no_proxy", ""), variables.get("NO_PROXY", ""), "${NO_PROXY}"])

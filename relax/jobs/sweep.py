@@ -82,13 +82,13 @@ def processes_of_every_node(ended: set[str], dry_run: bool) -> Found:
             ended, dry_run
         ): node["NodeManagerAddress"]
         for node in ray.nodes()
-        if node["Alive"]
+        if node["Alive"] and node["NodeID"] != ray.get_runtime_context().get_node_id()
     }
-    ray.wait(list(answers), num_returns=len(answers), timeout=SECONDS)
-    found = []
+    found = processes_of_this_node(ended, dry_run)
+    deadline = time.monotonic() + SECONDS
     for answer, ip in answers.items():
         try:
-            found += ray.get(answer, timeout=0.1)
+            found += ray.get(answer, timeout=max(deadline - time.monotonic(), 0.1))
         except ray.exceptions.RayError:
             found.append({"kind": "unchecked node", "name": ip, "job": None, "gone": False})
     # Nodes on one machine see the same processes.

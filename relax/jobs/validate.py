@@ -14,7 +14,7 @@ from pathlib import Path
 
 from relax.errors import RelaxError
 from relax.jobs import cleanup, head, launch, local, log_file, processes
-from relax.jobs.client import Cluster, JobState
+from relax.jobs.client import GRACE_VARIABLE, Cluster, JobState
 from relax.jobs.log_stream import POLL_SECONDS, raw_log
 from relax.jobs.submit import LOG_KEY
 from relax.logs.triage import Diagnosis, Triager
@@ -77,7 +77,8 @@ class Validation:
     def _attempt(self, cluster: Cluster, number: int) -> Attempt:
         attempt = Attempt(number)
         with tempfile.TemporaryFile() as output:
-            with processes.variables({"RAY_NO_WAIT": "1"}):
+            # A trial's checkpoint is not worth waiting for.
+            with processes.variables({"RAY_NO_WAIT": "1", GRACE_VARIABLE: "3"}):
                 launched = launch.Launch(cluster, self.command, "ray-job", output)
             try:
                 # A script may submit a job that prepares, and wait for it, before the one that trains.

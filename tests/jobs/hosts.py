@@ -17,6 +17,9 @@ ENTRYPOINTS = ROOT / "scripts" / "entrypoint"
 CPU_SCRIPT = ROOT / "scripts" / "training" / "text" / "run-smollm2-135M-cpu.sh"
 STAND_INS = Path(__file__).with_name("stand_ins.py")
 
+# Arguments for the CPU script that make a step take a moment.
+SMALL = ["--rollout-batch-size", "2", "--n-samples-per-prompt", "2", "--eval-interval", "0", "--skip-eval-before-train"]
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -91,7 +94,7 @@ def namespaces_refused():
     """Why namespaces cannot be used here; None if they can."""
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
         return f"needs {', '.join(missing)}"
-    trial = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "ip", "link", "add", "a", "type", "veth"]
+    trial = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "ip", "link", "add", "type", "veth"]
     done = subprocess.run(trial, capture_output=True, text=True)
     return f"network namespaces are not allowed here: {done.stderr.strip()}" if done.returncode else None
 
@@ -103,13 +106,20 @@ class Network:
         self.folder = folder
         self.private = Path(tempfile.mkdtemp(prefix="rx", dir="/tmp"))  # Short, since Ray keeps sockets in it.
         self.holders = []
+        self.small_disk = folder / "small-disk"  # Every host shares it, and it holds 256 kB.
+        self.small_disk.mkdir()
         self.switch = self._namespaces()
-        self._shell(self.switch, "ip link add switch type bridge && ip link set switch up")
+        setup = (
+            f"ip link add switch type bridge; ip link set switch up; mount -t tmpfs -o size=256k none {self.small_disk}"
+        )
+        self._shell(self.switch, setup, ("--net", "--mount", "--pid"))
 
-    def _namespaces(self):
+    def _namespaces(self, *prefix):
         # Bash, as the first process, collects orphans as a machine's init would.
         flags = ["--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        holder = subprocess.Popen(["unshare", *flags, "bash", "-c", "echo; sleep inf; exit"], stdout=subprocess.PIPE)
+        holder = subprocess.Popen(
+            [*prefix, "unshare", *flags, "bash", "-c", "echo; sleep inf; exit"], stdout=subprocess.PIPE
+        )
         self.holders.append(holder)
         holder.stdout.readline()
         return psutil.Process(holder.pid).children()[0].pid
@@ -118,7 +128,7 @@ class Network:
         subprocess.run(["nsenter", "-t", str(pid), *spaces, "sh", "-ec", text], check=True)
 
     def host(self, name, number, **variables):
-        pid = self._namespaces()
+        pid = self._namespaces("nsenter", "-t", str(self.switch), "--mount")
         spaces = ("--net", "--uts", "--pid", "--mount")
         link = f"ip link add port{number} type veth peer name eth0 netns {pid}"
         self._shell(self.switch, f"{link}; ip link set port{number} master switch up")
