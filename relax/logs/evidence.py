@@ -11,6 +11,10 @@ from relax.logs.progress import step_in
 STEPS_TO_FORGET = 3
 _MOST_WRITERS = 512
 _PER_KIND = 3
+# Other writers' lines may come between those of one traceback.
+_INTERLEAVED = 40
+# After a failure, Ray's CLI prints the last ten lines of the log again.
+_REPLAYED = 25
 
 _EVENT = FirstOf(
     [
@@ -33,25 +37,25 @@ def healthy_step(line: Line) -> int | None:
 class Evidence:
     def __init__(self) -> None:
         self.step: int | None = None
-        self.step_line: tuple[Line, int] | None = None
         self.outcome = ""
         """`failed`, `succeeded` or `finished`, once the log has said so."""
+        self._replay_end = 0
         self._findings: list[Finding] = []
         self._writers: dict[str, Writer] = {}
 
-    def read(self, line: Line, number: int) -> bool:
-        """Takes in a line. Returns whether the lines after it matter, whatever words they have."""
+    def read(self, line: Line, number: int) -> int:
+        """Takes in a line. Returns how many of the next lines matter, whatever words they have."""
         step = healthy_step(line)
         if step is not None:
             self._progress(step, line, number)
-            return False
+            return 0
         writer = self._writer(line)
         quoted, since = writer.quote.read(line, number, writer.in_traceback)
         if since is not None:
             self._findings = [f for f in self._findings if f.number < since or f.line.writer != line.writer]
             writer.in_traceback, writer.last = False, None
         if quoted:
-            return True
+            return 0 if writer.quote.since is None else _INTERLEAVED
         finding = writer.read(line, number)
         event = _EVENT(line.body)
         if event == "failed":
@@ -60,11 +64,13 @@ class Evidence:
             self._passed(event)
         if finding:
             self._keep(finding)
-        return finding is not None or writer.in_traceback or writer.handled
+        if writer.in_traceback or (finding and finding.weight >= Weight.CASCADE):
+            return _INTERLEAVED
+        return 3 if finding or writer.handled else 0
 
     def forget(self) -> None:
         """Drops everything: the job has outlived it."""
-        self._findings, self._writers = [], {}
+        self._findings, self._writers, self.step, self.outcome = [], {}, None, ""
 
     def first_cause(self, failed: bool) -> Finding | None:
         """The finding that explains the rest, or None for a job that is well. `failed` says that it is not."""
@@ -99,17 +105,18 @@ class Evidence:
     def _progress(self, step: int, line: Line, number: int) -> None:
         self._writers.pop(line.writer, None)
         self._writer(line).recent.append(line.text)
-        # After a failure, Ray's CLI prints the end of the log again.
-        if step == self.step or self.outcome == "failed":
+        if step == self.step or (self.outcome == "failed" and number <= self._replay_end):
             return
-        self.step, self.step_line, self.outcome = step, (line, number), ""
+        if self.outcome == "failed":
+            self._findings = []  # The job was started again, and its log goes on in the same file.
+        self.step, self.outcome = step, ""
         for finding in self._findings:
             finding.steps_after += 1
         self._findings = [f for f in self._findings if f.steps_after < STEPS_TO_FORGET]
 
     def _failed(self, writer: Writer, line: Line, number: int) -> Finding:
-        self.outcome = "failed"
         own = line.body.startswith("relax: error: ")
+        self.outcome, self._replay_end = "failed", number + (0 if own else _REPLAYED)
         cause, weight = classify_exception(line.body, []) if own else classify(line.body) or (UNKNOWN, Weight.CASCADE)
         writer.last = Finding(cause, max(weight, Weight.CASCADE), line, number, line.actor, list(writer.recent))
         writer.last.ends_driver = writer.last.raised = own
@@ -119,7 +126,6 @@ class Evidence:
     def _passed(self, event: str) -> None:
         if event == "started":
             self.forget()
-            self.step, self.step_line, self.outcome = None, None, ""
         elif event == "moved on":
             self._findings = [f for f in self._findings if f.weight != Weight.WAIT or f.cause.name == "nan_loss"]
         elif self.outcome != "failed":
@@ -142,6 +148,10 @@ def _rank(finding: Finding) -> tuple[int, bool, int]:
 
 
 def _leads_to(earlier: Finding, later: Finding) -> bool:
+    # In one process, a crash or a failing clean-up comes of what was raised first.
+    raised_there = earlier.raised and earlier.weight >= Weight.SYMPTOM and earlier.line.writer == later.line.writer
+    if raised_there and later.cause.name in ("native_crash", "user_code_error"):
+        return True
     if earlier.weight == Weight.REMARK or earlier.cause is UNKNOWN:
         return False
     if later.cause is UNKNOWN:
@@ -149,8 +159,4 @@ def _leads_to(earlier: Finding, later: Finding) -> bool:
         return later.weight <= Weight.CASCADE and _can_explain(earlier)
     if earlier.weight == Weight.OMEN and "unknown" not in earlier.cause.explains:
         return False
-    # In one process, a crash or a failing clean-up comes of what was raised first.
-    raised_there = earlier.raised and earlier.weight >= Weight.SYMPTOM and earlier.line.writer == later.line.writer
-    if raised_there and (later.cause.name == "native_crash" or later.weight == Weight.GUESS):
-        return True
     return later.cause is earlier.cause or later.cause.name in earlier.cause.explains

@@ -51,6 +51,7 @@ _MATCH = FirstOf(
     for cause in CAUSES.values()
 )
 _GUESS = FirstOf((cause, cause.guesses) for cause in CAUSES.values())
+_WORDS = FirstOf((cause, cause.words) for cause in CAUSES.values())
 _CASCADE = AnyOf(signals.CASCADE)
 _INNOCENT = AnyOf(signals.HARMLESS, signals.DUMP)
 _SURVIVED = AnyOf(signals.SURVIVED)
@@ -60,7 +61,7 @@ _IGNORED = AnyOf(signals.IGNORED)
 _RAY_REPORT = AnyOf(signals.RAY_REPORT)
 
 TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\bray::[\w.:<>]+\(\) \(pid=")
-FRAME = re.compile(r'[\s|]*File "[^"]+", line \d+')
+FRAME = re.compile(r'\s*File "[^"]+", line \d+')
 EXCEPTION = re.compile(r"(?:[A-Za-z_][\w.]*\.)?(?:[A-Z_]\w*)?(?:\w(?:Error)|Exception)(?:\(\w+\))?(?::|$)")
 _ANY_EXCEPTION = re.compile(r"(?:[a-z_][\w.]*\.\w+|[A-Z]\w+)(?:\(\w+\))?(?::|$)")
 _STOPPED = re.compile(r"KeyboardInterrupt|SystemExit|GeneratorExit|[\w.]*\bCancelledError")
@@ -86,7 +87,7 @@ def classify_exception(message: str, frames: list[str]) -> tuple[Cause, Weight]:
     if found and found[1] >= Weight.CASCADE:
         return found
     place = f"{message.replace('@', ' ')} @ {' '.join(frames[-1:])} @ {' '.join(frames[:-1])}"
-    guess = found[0] if found else _GUESS(place)
+    guess = found[0] if found else _GUESS(place) or _WORDS(message)
     return (guess, Weight.GUESS) if guess else (UNKNOWN, Weight.SYMPTOM)
 
 
@@ -110,6 +111,8 @@ class Writer:
     """The actor that the traceback came from, if Ray passed it on."""
     handled: bool = False
     """Whether the writer has said that it outlives the traceback that comes next."""
+    excused: Cause | None = None
+    """The cause that it named when it said so."""
     ignored: bool = False
     uncaught: bool = False
     last: Finding | None = None
@@ -121,6 +124,8 @@ class Writer:
         if number - self.number > 200:
             self.in_traceback = self.handled = self.ignored = False
             self.last = None
+        elif number - self.number > 3 and not self.in_traceback:
+            self.handled = self.ignored = False
         self.number = number
         if not line.body.strip():
             return None
@@ -141,17 +146,14 @@ class Writer:
             self.in_traceback, self.last, self.statement = True, None, None
             self.frames.append(body.strip())
             return None
-        message = body.lstrip(" |") if body.lstrip().startswith("|") else body
-        if self.in_traceback and message[:1] in " \t" and not EXCEPTION.match(message.lstrip()):
+        message = body.strip()
+        if self.in_traceback and body[0] in " \t" and not EXCEPTION.match(message):
             if body.lstrip().startswith("assert "):
                 self.statement = (line, number)
             if self.frames:
                 self.frames[-1] = f"{self.frames[-1]} {body.strip()}"[:600]
             return None
-        message = message.strip()
-        if EXCEPTION.match(message) or (
-            self.in_traceback and _ANY_EXCEPTION.match(message) and line.level != "info"
-        ):
+        if EXCEPTION.match(message) or (self.in_traceback and _ANY_EXCEPTION.match(message) and line.level != "info"):
             return self._exception(line, number, message)
         if message.startswith(("During handling of the above", "The above exception was")):
             self.last = None
@@ -192,8 +194,10 @@ class Writer:
             message = f"AssertionError: {statement[0].body.strip()}"
         cause, weight = classify_exception(message, frames)
         if line.level in ("info", "warning") or (not traced and self._says_it_survives(line)):
-            self.handled = True
-        finding = self._finding(line, number, cause, self._lessened(weight))
+            self.handled, self.excused = True, cause
+        # A remark such as "skipping" that happens to come first does not excuse a full disk.
+        grave = weight == Weight.SIGN and not cause.often_benign and cause is not self.excused and not self.ignored
+        finding = self._finding(line, number, cause, weight if grave else self._lessened(weight))
         finding.line, finding.number = statement or (line, number)
         finding.actor, finding.raised = self.remote or line.actor, True
         finding.ends_driver = traced and line.actor is None and finding.weight >= Weight.CASCADE
@@ -222,6 +226,7 @@ class Writer:
             self.ignored = self.ignored or (line.logged and body.endswith(":"))
             return None
         found = classify(body)
+        self.excused = found[0] if found else None
         if found is None:
             return self._finding(line, number, UNKNOWN, Weight.REMARK) if line.level == "error" else None
         cause, weight = found

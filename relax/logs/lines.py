@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 _LONGEST = 8192
 
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Nearly all control codes are these, and this is far quicker.
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
     r"|(?:\ufffd|\^\[|\\x1b|\\u001b|\\033|#033)\[[0-9;]{1,12}m"  # Colour codes that a copy has mangled.
@@ -16,7 +17,9 @@ _ORIGIN = re.compile(
     (?P<task>\ {0,3}\d{1,4}:\ |\d+\.\d+\.\d+\.\d+:\ |\[default\d+\]:)?
     (?:\((?P<actor>[^()]{0,200}?pid=(?:\d+|gcs_server)[^()]{0,60}|(?:raylet|autoscaler|gcs_server)[^()]{0,60})\)\ ?
        (?P<inner>(?:\([^()]{0,100}?pid=\d+[^()]{0,60}\)\ ?)*))?
-    (?:\[(?P<rank>rank\ ?\d+)\]:\ ?)?""",
+    (?:\[(?P<rank>rank\ ?\d+)\]:\ ?)?
+    (?:\ {2,}\|\ )?  # The margin of an exception group.
+    """,
     re.VERBOSE,
 )
 _BAR = re.compile(r"[^|]{0,100}\d%\|[^|]*\|[^\[]{0,40}\[[^\]]*\]")
@@ -57,7 +60,7 @@ class Line(NamedTuple):
 def parse(text: str) -> Line:
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} [...] {text[-_LONGEST // 2 :]}"
-    text = body = _CONTROL.sub("", text).rstrip()
+    text = body = _plain(text).rstrip()
     repeat = _REPEAT.search(text) if "across cluster]" in text else None
     if repeat:
         body = text[: repeat.start()]
@@ -83,13 +86,18 @@ def parse_all(raw: bytes, whole: bool = False) -> list[Line]:
     for part in raw.decode(errors="replace").rstrip("\r\n").split("\r"):
         line = parse(part)
         if whole and len(part) > _LONGEST:
-            line = line._replace(text=_CONTROL.sub("", part))
+            line = line._replace(text=_plain(part))
         if lines and lines[0].actor and not line.writer:
             # Ray's prefix stands before the first part only.
             first = lines[0]
             line = line._replace(text=f"({first.actor}) {line.text}", actor=first.actor, writer=first.writer)
         lines.append(line)
     return lines
+
+
+def _plain(text: str) -> str:
+    text = _COLOUR.sub("", text)
+    return text if text.isprintable() and "[0m" not in text else _CONTROL.sub("", text)
 
 
 def _header(body: str) -> tuple[str, int]:

@@ -3,6 +3,7 @@
 import re
 
 from relax.logs.lines import Line, parse
+from relax.logs.quotes import starts_quote
 
 # Every line that `step_in` accepts matches this, so that a search can pass over the others.
 CANDIDATE = r"""(?:step|iteration)['"]?[ \t:=]+\d"""
@@ -29,7 +30,9 @@ def step_in(line: Line) -> int | None:
     body = line.body
     if line.level in ("warning", "error") or not ("tep" in body or "teration" in body):
         return None
-    match = _LEADING.match(body) or (_METRIC.search(body) and _ANYWHERE.search(body, 0, 120))
+    match = _LEADING.match(body)
+    if not match and _METRIC.search(body) and not starts_quote(line):
+        match = _ANYWHERE.search(body, 0, 120)
     if not match or _PROSE.match(body, match.end()) or _NOT_DONE.search(body) or body.startswith("relax: "):
         return None
     return int(match[1])

@@ -10,10 +10,9 @@ _ROLES = "prompt|response|completion|generation|output|answer|question|solution|
 _TAGS = "think|tool_response|tool_call|tool_result|answer|output|observation|interpreter|result|code"
 
 # A whole sample on one line.
-ONE_LINE = rf"""
-    first rollout sample|finish rollout:|rollout samples?:|\bsample ?#?\d+\b.{{60}}
-    ['"](?:{_ROLES}|content|text|stderr|stdout)s?['"]: ?\[?['"]
-"""
+SAMPLE = r"first rollout sample|finish rollout:|rollout samples?:|(?-i:\bSample) ?#?\d+[:|].{60}"
+_LOOSE = r"(?-i:\bSample) \d+ .{60}"
+_JSON = rf"""['"](?:{_ROLES}|content|text|stderr|stdout)s?['"]: ?\[?['"]"""
 OPENERS = rf"""
     \[(?:{_ROLES})\]|<(?:{_TAGS})>|<\|im_start\|>|<\|start_header_id\|>|\[INST\]|```|\bsample ?#?\d+ ?[:(\[|]
     \b(?:model|sampled?|generated|decoded|tool|sandbox|example|eval) (?:{_ROLES}|text|result|stderr)s?(?: #?\d+)?:
@@ -23,10 +22,11 @@ OPENERS = rf"""
 CLOSERS = rf"\[ground_truth\]|</(?:{_TAGS})>|<\|(?:im_end|endoftext|eot_id)\|>|^```$"
 ENDS = r"\[(?:score|reward|acc)\]|^\W{0,8}(?:reward|score)[:=]"
 
-_ONE_LINE, _OPENER, _CLOSER, _END = AnyOf(ONE_LINE), AnyOf(OPENERS), AnyOf(CLOSERS), AnyOf(ENDS)
-_ANY = AnyOf(ONE_LINE, OPENERS)
+_ONE_LINE, _OPENER, _CLOSER, _END = AnyOf(SAMPLE, _LOOSE, _JSON), AnyOf(OPENERS), AnyOf(CLOSERS), AnyOf(ENDS)
+_ANY = AnyOf(SAMPLE, _LOOSE, _JSON, OPENERS)
 _DUMP = AnyOf(signals.DUMP)
-_REPORT = re.compile(r"(?:Error|Exception)\b[^ ]*:|\berror:|\bfailed\b|\bretrying\b|\bFile \"", re.IGNORECASE)
+_REPORT = re.compile(r"(?:Error|Exception)\b|\bfailed\b|\bretrying\b|\bFile \"", re.IGNORECASE)
+_SAMPLE_FAILED = re.compile(r"\bsample ?#?\d+:? (?:\w+ )?(?:failed|raised|crashed|timed out|error:)", re.IGNORECASE)
 # What only a real process prints. It is believed even where a sample has no visible end.
 _REAL = re.compile(
     r"""ray::\w|^ray\.exceptions\.|^relax: error|^Job '\S+' |^Error executing job|^\*\*\* SIG|^Fatal Python error"""
@@ -40,7 +40,9 @@ def starts_quote(line: Line) -> bool:
     """Whether the line quotes something, and reports no error of the job's own before it does."""
     body = line.body.encode(errors="replace")
     start = _ANY.find(body)
-    return start >= 0 and line.level != "error" and not _REPORT.search(body[:start].decode(errors="replace"))
+    if start < 0 or line.level == "error" or _SAMPLE_FAILED.search(line.body):
+        return False
+    return not _REPORT.search(body[:start].decode(errors="replace"))
 
 
 class Quote:

@@ -3,7 +3,8 @@
 # The aftermath of a failure elsewhere. It shows that the job failed.
 CASCADE = r"""
     Actor(?:Died|Unavailable)Error|RayActorError|RayTaskError|RaySystemError|OwnerDiedError|ObjectLostError
-    TaskCancelledError|ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError|BrokenProcessPool
+    TaskCancelledError|ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError
+    BrokenProcessPool
     The actor died|Exception raised in creation task|Caught \w+ in DataLoader worker|UnserializableException
     Connection (?:closed|reset) by (?:remote )?peer|BrokenPipeError|\bEOFError|RemoteDisconnected|ServerDisconnected
     RemoteProtocolError|httpx\.ReadError|HTTPStatusError|HTTPError: 5\d\d|ClientResponseError: 5\d\d|DistStoreError
@@ -11,19 +12,22 @@ CASCADE = r"""
     (?:Server|engine|scheduler|worker) (?:process )?(?:terminated|exited|died) unexpectedly|scheduler is dead
     Max retries .*reached|failed after \d+ (?:retries|attempts)|Deploying application \S+ failed|DeploymentUnavailable
     assert \w+\.is_alive\(\)|GetTimeoutError|Failed to complete .* after \d+ attempts|failed to get register_center
-    terminate called|Error executing job with overrides|driver shutting down|DataLoader worker .* exited unexpectedly
+    ExceptionGroup: |terminate called|Error executing job with overrides|driver shutting down
+    DataLoader worker .* exited unexpectedly
 """
 
 # Alarming lines that healthy jobs print.
 HARMLESS = r"""
     Ignore import error|metrics exporter agent|Failed to (?:export|publish|report) metrics|event aggregator
-    Unable to register cu\w+ factory|Could not (?:load dynamic library|find TensorRT)|computation placer already registered
+    Unable to register cu\w+ factory|Could not (?:load dynamic library|find TensorRT)
+    computation placer already registered
     destroy_process_group\(\) was not called|leaked (?:semaphore|shared_memory)|df: .*\.triton|compiler_compat/ld:
     NCCL INFO|errno: 97 - Address family not supported|hostname of the client socket cannot be retrieved
     pip's dependency resolver|KV cache pool is full|OVERFLOW! Rank|Compile with `?TORCH_USE_CUDA_DSA
     could not find the metadata file|dataset_state_dict\S* does not exist
-    : (?:Future|Deprecation)Warning: 
-    Token indices sequence length is longer|Timeout during comparison|^wandb: (?:Network|ERROR)|Sending process \d+ closing
+    : (?:Future|Deprecation)Warning:
+    Token indices sequence length is longer|Timeout during comparison|^wandb: (?:Network|ERROR)
+    Sending process \d+ closing
 """
 
 # Settings, environments and traced commands, which hold any word at all.
@@ -41,7 +45,7 @@ SURVIVED = r"""
 """
 GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"
 # A bare `print` with one of these words reports a fault, and does not merely mention something.
-ALARMED = r"error|exception|fatal|\bfail|\babort|\bcan(?:no|')t\b|\bunable\b|no such file|no module named"
+ALARMED = r"error|exception|fatal|\bfail|\babort|\b(?:can|could) ?n[o']t\b|unable|no such file|no module|not in struct"
 # Python prints these tracebacks, and carries on.
 IGNORED = r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---"
 

@@ -13,8 +13,6 @@ from relax.logs.evidence import Evidence
 from relax.logs.findings import Weight
 from relax.logs.lines import parse, parse_all
 
-# After a notable line, this many more are read: other writers' lines may come between those of a traceback.
-_ATTENTION = 40
 _LONGEST_SHOWN = 2000
 
 
@@ -54,9 +52,9 @@ class Triager:
     def __init__(self) -> None:
         self._blocks = Blocks()
         self._evidence = Evidence()
-        self._repeats = skim.Repeats()
+        self._backlog = skim.Backlog()
         self._lines = 0
-        self._attention = 0
+        self._attention = 0  # How many more lines to read, whatever words they have.
         self._last: tuple[bytes, int] | None = None
 
     def feed(self, data: bytes) -> None:
@@ -64,13 +62,13 @@ class Triager:
         for start in range(0, len(data), BLOCK):
             self._blocks.add(data[start : start + BLOCK])
             if len(self._blocks) >= BLOCK:
-                self._read(self._blocks.take())
+                self._advance(everything=False)
 
     def end(self, status: str, message: str = "") -> None:
         """Takes Ray's last word on the job, which can name a cause that the log lacks, such as a killed driver."""
         if self._blocks.rest().rpartition(b"\n")[2]:
             self._blocks.add(b"\n")
-        self._read(self._blocks.take())
+        self._advance()
         if status == "FAILED":
             self._evidence.read(parse(" ".join(message.split())), self._lines + 1)
         self._evidence.outcome = {"FAILED": "failed", "SUCCEEDED": "succeeded"}.get(status, self._evidence.outcome)
@@ -78,7 +76,7 @@ class Triager:
     @property
     def step(self) -> int | None:
         """The last training step that the log has reported."""
-        self._read(self._blocks.take())
+        self._advance()
         return self._evidence.step
 
     def diagnosis(self, failed: bool = False, stalled_for: float | None = None) -> Diagnosis:
@@ -87,7 +85,7 @@ class Triager:
         `failed` says that the job is known to have failed, and `stalled_for` that it lives but has made no progress
         for that many seconds. With either, the cause is never `none`.
         """
-        self._read(self._blocks.take())
+        self._advance()
         evidence, last = self._evidence, self._last
         if (rest := self._blocks.rest()).strip():
             evidence, last = copy.deepcopy(evidence), (rest, self._lines + 1)
@@ -113,37 +111,30 @@ class Triager:
         line = parse(last[0].decode(errors="replace").rstrip().rpartition("\r")[2])
         return Diagnosis(cause.name, _shown(line.text), last[1], line.actor, [_shown(line.text)], advice)
 
-    def _read(self, block: bytes) -> None:
-        if not block:
-            return
-        first = self._lines + 1
-        self._lines += block.count(b"\n")
-        if end := len(block.rstrip()):
-            start = skim.line_at(block, end - 1)[0]
-            self._last = (block[start:end], self._lines + 1 - block.count(b"\n", start))
-        start = self._skip(block) if len(block) >= BLOCK // 2 else 0
-        number = first + block.count(b"\n", 0, start)
-        while start < len(block):
-            hit = start if self._attention else skim.NOTABLE.find(block, start)
-            if hit < 0:
-                break
-            begin, end = skim.line_at(block, hit)
-            number += block.count(b"\n", start, begin)
-            self._attention = max(0, self._attention - 1)
-            for line in parse_all(block[begin:end]):
-                if self._evidence.read(line, number):
-                    self._attention = _ATTENTION
-            start, number = end, number + 1
+    def _advance(self, everything: bool = True) -> None:
+        if data := self._blocks.take():
+            self._backlog.add(data, self._lines + 1)
+            self._lines += data.count(b"\n")
+            if end := len(data.rstrip()):
+                start = skim.line_at(data, end - 1)[0]
+                self._last = (data[start:end], self._lines + 1 - data.count(b"\n", start))
+        for block in self._backlog.due(everything):
+            if block.outlives:
+                self._evidence.forget()
+            if len(block.data) < BLOCK // 2:
+                self._backlog.forget_shapes()
+            elif self._backlog.only_repeats(block, self._evidence.step):
+                continue
+            self._read(block.data, block.first_line)
 
-    def _skip(self, block: bytes) -> int:
-        """How many bytes at the start of a large block cannot change the verdict."""
-        steps = skim.last_steps(block)
-        if self._evidence.outcome == "failed" or all(step == self._evidence.step for _, step in steps):
-            return len(block) if self._repeats.only(block) else 0
-        self._repeats.clear()
-        if start := skim.outlived(block, steps):
-            self._evidence.forget()
-        return start
+    def _read(self, data: bytes, number: int) -> None:
+        start = 0
+        while start < len(data) and (hit := start if self._attention else skim.next_notable(data, start)) >= 0:
+            begin, end = skim.line_at(data, hit)
+            number += data.count(b"\n", start, begin)
+            wanted = max(self._evidence.read(line, number) for line in parse_all(data[begin:end]))
+            self._attention = max(wanted, self._attention - 1)
+            start, number = end, number + 1
 
 
 def triage(chunks: Iterable[bytes]) -> Diagnosis:

@@ -18,6 +18,7 @@ CLUSTER = (
             No available memory for the cache blocks|KV cache is needed, which is larger than the available
             Free memory on device .* is less than desired|larger than the maximum number of tokens that can be stored
         """,
+        words=r"\b(?:GPU|CUDA|device) memory\b|\bOOM\b|out of memory",
         explains=("nccl_error", "cuda_error", "unknown"),
     ),
     Cause(
@@ -62,10 +63,12 @@ CLUSTER = (
             Failed to merge the Job's runtime env|Specifying the same runtime_env fields
             RuntimeEnvSetupError|Failed to set ?up runtime env|runtime_env setup failed|Failed to create runtime env
             runtime_env\S* .*(?:must be of type|cannot (?:both )?be (?:set|specified))|field of runtime_env cannot
-            Package size .* exceeds the maximum|Failed to upload (?:package|working_dir)|is not a valid (?:runtime_env )?URI
+            Package size .* exceeds the maximum|Failed to upload (?:package|working_dir)
+            is not a valid (?:runtime_env )?URI
             Failed to (?:parse|decode|load) .*runtime.env|'pip' field and 'conda' field
         """,
         guesses=r"@ .*ray/(?:_private/)?runtime_env/",
+        words=r"runtime.env",
     ),
     Cause(
         "stale_serve_app",
@@ -91,10 +94,12 @@ CLUSTER = (
         "if an ended job left it, or choose another port.",
         signs=r"""
             Address already in use|EADDRINUSE|\[Errno (?:98|48)\]|server socket has failed to (?:listen|bind)
-            \bport\b.* (?:is )?already (?:in use|used|allocated|taken|occupied)|\bport \d+ is (?:in use|taken|not available)
+            \bport\b.* (?:is )?already (?:in use|used|allocated|taken|occupied)
+            \bport \d+ is (?:in use|taken|not available)
             Failed to bind (?:Ray Serve HTTP proxy )?to|Failed to start the grpc server|error while attempting to bind
             is trying to use a port number \d+ that is used by|port at \d+ is not available|is used by a process already
         """,
+        words=r"\b(?:free|available|open) ports?\b|\bbind\b",
         explains=("unreachable_address", "unknown"),
         retryable=True,
     ),
@@ -105,7 +110,8 @@ CLUSTER = (
         signs=r"""
             its node has died|node it was running on is dead|NodeDiedError|Worker exit type: NODE_DIED
             has been marked dead|missed too many heartbeats|Node is dead because|health check failed due to missing
-            node was (?:preempted|terminated|drained)|due to node (?:preemption|failure)|DUE TO (?:NODE FAILURE|PREEMPTION)
+            node was (?:preempted|terminated|drained)|due to node (?:preemption|failure)
+            DUE TO (?:NODE FAILURE|PREEMPTION)
             srun: error: Node failure|lost due to node|node \S+ (?:has died|is dead|was lost|died)
         """,
         symptoms=r"""
@@ -134,6 +140,7 @@ CLUSTER = (
             have taken more than \d+s to be scheduled|cannot be scheduled right now|no (?:available )?node.*infeasible
             Waiting for (?:creating )?(?:a |the )?placement group|infeasible resource requests
         """,
+        words=r"placement.group|\bbundles?\b|(?:available|enough|more|only \d+) GPUs",
         explains=("unreachable_address", "stalled", "unknown"),
     ),
     Cause(
@@ -141,25 +148,29 @@ CLUSTER = (
         "Two parts were built for different versions of each other. Use one image, with the same Ray and Python, on "
         "every node and on the client, and rebuild compiled packages such as flash-attn against the installed torch.",
         signs=r"""
-            undefined symbol|symbol lookup error|Version mismatch|version `?\w+_[\d.]+'? not found|binary incompatibility
+            undefined symbol|symbol lookup error|Version mismatch|version `?\w+_[\d.]+'? not found
+            binary incompatibility
             driver on your system is too old|driver version is insufficient|Driver/library version mismatch
             unsupported display driver / cuda driver|compiled with an unsupported toolchain|CUDAMismatchException
-            no kernel image is available|not compatible with the current PyTorch|operator torchvision::\w+ does not exist
+            no kernel image is available|not compatible with the current PyTorch
+            operator torchvision::\w+ does not exist
             (?:compiled|built) (?:with|using|against|for) .*(?:different|cannot be run)|does not match the version
             detected CUDA version .* mismatches|cuDNN version incompatibility|Python minor versions differ
             is required for a normal functioning|VersionConflict|ContextualVersionConflict|VersionError
             is installed with version .* less than|requires? [\w-]+ ?(?:version )?(?:>=|==|<=|<|>) ?\d+\.\d
             \bversion \S+ (?:is )?(?:not supported|unsupported|incompatible|too old|does not match)
             version \(\S+\) does not match|incompatible (?:\w+ )?version|Detected incompatible Protobuf
-            Transformers does not recognize this architecture|require users to upgrade torch|Descriptors cannot (?:not )?be
+            Transformers does not recognize this architecture|require users to upgrade torch
+            Descriptors cannot (?:not )?be
             is already used by a Transformers config|unsupported pickle protocol|code\(\) (?:argument|takes|expected)
             Can't get attribute '\w+' on <module '(?:ray|torch|numpy|cloudpickle|pandas)
         """,
         guesses=r"""
-            (?:unexpected keyword argument|module '\S+' has no attr)[^@]* @ [^@]*-packages/(?:[^r]|r[^ae])
+            unexpected keyword argument[^@]* @ [^@]*-packages/(?:torch|transformers|vllm|sglang|megatron|deepspeed|peft)
             (?:ServerArgs|EngineArgs|SamplingParams|TransformerConfig)\S* got an unexpected keyword argument
             module '(?:torch|transformers|ray|vllm|sglang|numpy|triton|megatron|deepspeed|pyarrow)\S*' has no attribute
         """,
+        words=r"\bversions?\b|\bupgrade\b|[a-z] ?>= ?\d+\.\d+\.\d",
         often_benign=True,
     ),
     Cause(
@@ -169,8 +180,10 @@ CLUSTER = (
         "stack differs from the others'.",
         symptoms=r"""
             Watchdog caught collective operation timeout|ran for \d+ milliseconds before timing out
-            watchdog got stuck|Timeout at NCCL work|collective timeout|NCCL (?:operation |collective )?(?:timeout|timed out)
-            Timed out waiting \d+ms for (?:send|recv) operation|failed to pass monitoredBarrier|Heartbeat monitor timed out
+            watchdog got stuck|Timeout at NCCL work|collective timeout
+            NCCL (?:operation |collective )?(?:timeout|timed out)
+            Timed out waiting \d+ms for (?:send|recv) operation|failed to pass monitoredBarrier
+            Heartbeat monitor timed out
             Timed out initializing process group in store based barrier|retrieving ncclUniqueId .*wait timeout
             wait timeout after \d+ms, keys
         """,
@@ -188,6 +201,7 @@ CLUSTER = (
         """,
         symptoms=r"NCCL error|ncclRemoteError|NCCL communicator (?:was aborted|encountered error)",
         omens=r"NCCL WARN",
+        words=r"\bNCCL\b",
         explains=("native_crash", "unknown"),
         retryable=True,
     ),
@@ -199,8 +213,9 @@ CLUSTER = (
         signs=r"""
             \b(?:CUDA|HIP|cuDNN|cuBLAS) (?:runtime |driver )?error ?[:(]|Triton Error \[CUDA\]|CUDA_ERROR_[A-Z]
             illegal memory access|device-side assert triggered|unspecified launch failure|misaligned address
-            CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_[A-Z]|(?-i:cudaError[A-Z])|torch\.AcceleratorError|uncorrectable (?:ECC|NVLink)
-            \.cuh?:\d+:.*Assertion .* failed|NVRM: Xid|fallen off the bus|Memory access fault by GPU
+            CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_[A-Z]|(?-i:cudaError[A-Z])|torch\.AcceleratorError
+            uncorrectable (?:ECC|NVLink)
+            \.cuh?:\d+:.*Assertion `[^p].* failed|NVRM: Xid|fallen off the bus|Memory access fault by GPU
             CUDA unknown error|CUDA driver initialization failed|Unexpected error from cudaGetDeviceCount
             Cannot re-initialize CUDA in forked|Found no NVIDIA driver
         """,
@@ -212,8 +227,10 @@ CLUSTER = (
         "(not 127.0.0.1), that no_proxy lists the nodes, and that GLOO_SOCKET_IFNAME names the right interface.",
         symptoms=r"""
             Connection ?refused|No route to host|Network is unreachable|Connection timed out|ConnectTimeout|ConnectError
-            Name or service not known|Temporary failure in name resolution|gaierror|NameResolutionError|Failed to resolve
-            client socket has (?:timed out|failed to connect)|Gloo connectFullMesh failed|Unable to find (?:address|interface) for
+            Name or service not known|Temporary failure in name resolution|gaierror|NameResolutionError
+            Failed to resolve
+            client socket has (?:timed out|failed to connect)|Gloo connectFullMesh failed
+            Unable to find (?:address|interface) for
             Timed out after \d+ seconds waiting for clients|RendezvousConnectionError|Cannot assign requested address
             (?:Failed|Unable|Could ?n[o']t|Cannot|Can't) (?:to )?(?:connect to|reach|establish a new connection)
             All connection attempts failed|ProxyError|Tunnel connection failed|Max retries exceeded with url
@@ -230,7 +247,8 @@ CLUSTER = (
         "recurs in one library, check that library's build against the installed torch.",
         signs=r"""
             Segmentation fault|Segfault encountered|SIG(?:SEGV|BUS|ILL|FPE) received|Caught signal (?:11|7|4|8)\b
-            Fatal Python error: (?:Bus error|Illegal instruction|Floating.point)|(?:Bus error|Illegal instruction).*core dumped
+            Fatal Python error: (?:Bus error|Illegal instruction|Floating.point)
+            (?:Bus error|Illegal instruction).*core dumped
             (?:signal|with) (?:\d+ \()?<?(?:Signals\.)?SIG(?:SEGV|BUS|ILL|FPE)|Floating point exception
             (?:exit|return) ?(?:code|status) ?[:=]? ?(?:-11|139|-7|135|-4|132|-8|136)\b
             double free or corruption|(?:free|malloc|realloc|munmap_chunk)\(\): |corrupted (?:size vs|double-linked)

@@ -19,6 +19,8 @@ class Cause:
     """Warnings that a job repeats while it is stuck. They count until it moves on."""
     guesses: str = ""
     """For an exception with no sign. Matched against `MESSAGE @ INNERMOST FRAME AND ITS CODE @ OUTER FRAMES`."""
+    words: str = ""
+    """The last resort: words in the message of a ValueError, RuntimeError, AssertionError or the like."""
     explains: tuple[str, ...] = ()
     """The causes that this one brings about, and outranks when it came first. `unknown` is a bare death."""
     often_benign: bool = False

@@ -11,21 +11,23 @@ JOB = (
             ModuleNotFoundError|\bImportError\b|No module named|cannot import name|PackageNotFoundError
             Error while finding module specification|cannot open shared object file
         """,
-        guesses=r"relax: error: .*(?:has no function|pip install)|(?:is not installed|[Pp]lease install|pip install)[^@]* @",
+        guesses=r"relax: error: .*has no function|(?:is not installed|please install|pip install)[^@]* @",
         often_benign=True,
     ),
     Cause(
         "nan_loss",
         "The loss, the gradient or the logits stopped being finite. Resume from an earlier checkpoint with a lower "
-        "--lr, prefer bf16 to fp16, and look for NaN rewards and empty responses. `relax doctor RUN` shows the lead-up.",
+        "--lr, prefer bf16 to fp16, and look for NaN rewards and empty responses. `relax doctor RUN` says more.",
         signs=r"""
             found (?:NaN|Inf) in|Unexpected result -?(?:nan|inf)|returned nan values|loss scale already at minimum
             probability tensor contains either|total norm .* is non-finite|FloatingPointError
-            (?:loss|grad(?:ient)?s?|grad.norm|logits?) (?:is|are|became|was|were|contains?|has) (?:-?nan|-?inf|non-?finite|not finite)\b
-            \b(?:NaN|non-?finite)(?: or Inf|/Inf)? (?:values? )?(?:detected|encountered|found|loss|gradients?|in (?:the )?(?:loss|grad|logits))\b
+            (?:loss|grad\w*|norm|logits?) (?:is|are|became|was|were|contains?|has) (?:-?nan|-?inf|no[nt].?finite)\b
+            \b(?:NaN|non-?finite)(?: or Inf|/Inf)? (?:values? )?(?:detected|encountered|found|loss|gradients?)\b
+            \bNaNs? in (?:the )?(?:loss|grad|logits)
             (?:Detected|encountered) (?:errors during sampling! )?(?:NaN|non-?finite)|but found invalid values
         """,
         waits=r"""(?:loss|grad.norm)['"]?[:= ] *(?:tensor\(|np\.float\d+\()?-?nan\b|loss['"]?[:= ] *-?inf\b""",
+        words=r"\bNaNs?\b|\b(?:non-?|not )finite\b",
         explains=("cuda_error", "unknown"),
     ),
     Cause(
@@ -33,7 +35,7 @@ JOB = (
         "A sequence is longer than the model or the engine allows. Keep --rollout-max-prompt-len plus "
         "--rollout-max-response-len within the context length, filter long prompts, or cap the turns of an episode.",
         signs=r"""
-            (?:longer|larger|greater) than (?:the )?(?:model's |specified )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}len
+            (?:longer|larger|greater) than (?:the )?(?:model's )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}len
             exceeds? (?:the )?(?:model's )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}(?:len|window|tokens|position)
             maximum context length is|context_length_exceeded|ContextWindowExceeded|is too long and exceeds limit
             (?:prompt|input|sequence)[ _]?(?:length|len)\b.* (?:exceeds|is longer than|is too long|is larger than)
@@ -41,6 +43,7 @@ JOB = (
             max_(?:new_)?tokens must be at least \d, got -
         """,
         guesses=r"relax: error: .*prompts are over the limit",
+        words=r"\btoo long\b|context (?:length|window)|max_(?:model|seq|prompt|context)_len",
         explains=("unknown", "cuda_error", "shape_mismatch"),
         often_benign=True,
     ),
@@ -51,7 +54,8 @@ JOB = (
         "image tokens.",
         signs=r"""
             (?:size|shape)s? mismatch|mismatch(?:ed|ing)? (?:in )?(?:tensor )?(?:shape|size)|shapes cannot be multiplied
-            The (?:expanded )?size of (?:the )?tensor .* must match|Sizes of tensors must match|is invalid for input of size
+            The (?:expanded )?size of (?:the )?tensor .* must match|Sizes of tensors must match
+            is invalid for input of size
             features and \w+ tokens do not match|stack expects each tensor to be equal size|could not (?:be )?broadcast
             shape of the mask .* does not match|doesn't match the broadcast shape|Expected input batch_size .* to match
             Error\(s\) in loading state_dict|Attempted to load weight .* into parameter|Trying to set a tensor of shape
@@ -61,19 +65,21 @@ JOB = (
             torch\.Size\(.*(?:!=| vs\.? |expected).*torch\.Size\(|ignore_mismatched_sizes
         """,
         guesses=r"^AssertionError[^@]* @ [^@]*assert [^@]*\.(?:shape|size\()|^\S*Error[^@]*torch\.Size\(",
+        words=r"\bshapes?\b|\bdimensions?\b|\bsize of\b|expected size|length.*(?:!=|mismatch|not match)",
         often_benign=True,
     ),
     Cause(
         "missing_file",
         "A path does not exist on the node that needed it, or cannot be read there. Check its spelling, make it "
-        "absolute, and put it on storage that every node mounts. A model path that is not a folder is taken for a Hub id.",
+        "absolute, and put it on storage that every node mounts. A wrong model path is taken for a Hub id.",
         signs=r"""
             FileNotFoundError|No such file or directory|NotADirectoryError|IsADirectoryError|\[Errno 13\]
             Repo id must (?:be in the form|use alphanumeric)|is not a local folder and is not a valid model
             does not appear to have a file named|no file named \S+.* found in|Can't load (?:the )?\w+ (?:for|of) '
             (?:Repository|Entry|Revision|Dataset|DataFiles)NotFoundError|Incorrect path_or_model_id
             (?:\b(?:path|file|dir|directory|folder|checkpoint)\b|\w/\w).*(?:does ?n[o']t exist|\bnot exists?\b)
-            (?:file|path|directory|checkpoint) (?:\S+ )?(?:was |is )?not found|/\S+ is not a (?:valid )?(?:directory|file)
+            (?:file|path|directory|checkpoint) (?:\S+ )?(?:was |is )?not found
+            /\S+ is not a (?:valid )?(?:directory|file)
             Cannot find any model weights|is not a distributed checkpoint|Unrecognized model in .* Should have a
             (?:could ?n[o']t|cannot|unable to) find (?:the |any |a )?(?:metadata file|checkpoint|file|data file)
         """,
@@ -81,6 +87,7 @@ JOB = (
             ^AssertionError[^@]* @ [^@]*(?:os\.path\.(?:exists|isdir|isfile)|\.exists\(\)|\.is_(?:dir|file)\(\))
             relax: error: .*(?:there is no (?:Python |such )?(?:file|folder)|storage that every node mounts)
         """,
+        words=r"local directory|\bno (?:such|checkpoint)\b",
         often_benign=True,
     ),
     Cause(
@@ -92,16 +99,19 @@ JOB = (
             Parquet magic bytes not found|JSON parse error|Couldn't cast array|pandas\.errors\.(?:Parser|EmptyData)Error
             UnidentifiedImageError|image file is truncated|DecompressionBombError|Conversation roles must alternate
             jinja2\.exceptions\.(?:Template|Undefined)Error|TextEncodeInput must be|text input must be of type
-            Column .* (?:not in the dataset|doesn't exist)|(?:dataset|dataloader) is empty|num_samples should be a positive
+            Column .* (?:not in the dataset|doesn't exist)|(?:dataset|dataloader) is empty
+            num_samples should be a positive
         """,
         guesses=r"""
-            ^KeyError: '(?:prompt|label|messages|question|answer|input|text|content|role|images?|chosen|rejected|problem)'
-            ^KeyError: '(?:reward_model|ground_truth|data_source|extra_info|solution|context_messages)'
+            ^KeyError: '(?:prompt|label|messages|question|input|content|role|images?|chosen|rejected|problem)'
+            ^KeyError: '(?:reward_model|ground_truth|data_source|extra_info|context_messages)'
             ^[^@]* @ [^@]*(?:/datasets?/|datasets?\.py|utils/data\.py|/data_utils|/pandas/io/|chat_template)
+            ^[^@]* @ [^@]*<template>|not implemented for data_source
             DecodeError.* @ .*(?:dataset|/data\.py|read_file|load_data|jsonl)
             relax: error: (?:[^:]*\.(?:jsonl?|[ct]sv|parquet|txt)(?:\.gz)?[,: ]|[^:]*, (?:line|row) \d+|a row's )
             relax: error: .*(?:--(?:input|label)-key|are not those that the checkpoint was trained on)
         """,
+        words=r"\bdata ?sets?\b|\bcolumns?\b|\bparquet\b|\bjsonl\b",
         often_benign=True,
     ),
     Cause(
@@ -118,14 +128,15 @@ JOB = (
             only support equal chunk|Error: No such option
         """,
         guesses=r"""
-            ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*(?:arguments\.py|_args\.py|arg_utils|config\w*\.py|/config/)
+            ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*(?:arguments|_args|arg_utils|config\w*))\.py
             ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*in _?(?:validate|verify|check)\w*_(?:args|config)
             ^AssertionError[^@]* @ [^@]*(?:assert .*\b(?:args|config|cfg)\.\w|in __(?:post_)?init__ assert .*[<>%])
             ^AssertionError[^@]* @ [^@]*assert [^@]*(?:batch_size|parallel_size|world_size|num_layers|\blr|_steps)
             ^\S*(?:Value|Assertion|NotImplemented)Error[^@]*(?: --[a-z]|batch.size|parallel|mutually exclusive)
-            ^\S*(?:Value|NotImplemented)Error: (?:Unknown|Unsupported|Invalid) \w+[ _](?:type|mode|estimator|backend|strategy)
+            Error: (?:Unknown|Unsupported|Invalid) \w+[ _](?:type|mode|estimator|backend|strategy)
             relax: error: .*\B--[a-z]
         """,
+        words=r"\bconfig|not compatible with|must be (?:set|specified|one of)|only supports?\b|requires? setting",
         often_benign=True,
     ),
     Cause(
@@ -135,7 +146,7 @@ JOB = (
         symptoms=r"relax: error: (?:the reward failed|cannot use the reward)",
         guesses=r"""
             ^(?:Type|Attribute|Name|UnboundLocal|Index|Key|ZeroDivision|Syntax|Indentation|Recursion|Overflow)Error
-            ^ValueError: (?:could not convert|invalid literal|(?:too many|not enough) values|math domain|.*empty sequence)
+            ^ValueError: (?:could not convert|invalid literal|(?:too many|not enough) values|math domain|.*empty seq)
             ^re\.(?:error|PatternError)|^json\.decoder\.|^StopIteration
             @ .*(?:reward|grader|scorer|compute_score|custom|/user_|/my_|/tools?/|/recipes?/|plugin)
         """,

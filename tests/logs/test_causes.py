@@ -1,0 +1,95 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import traceback as tracebacks
+from pathlib import Path
+
+import pytest
+
+from relax.logs.causes import CAUSES
+from relax.logs.triage import triage
+from tests.logs.helpers import CORPUS, DRIVER_DIES, NOISE, TIMEOUT, by, diagnose, steps, traceback
+
+CASES = [json.loads(line) for line in (CORPUS / "cases.jsonl").read_text().splitlines()]
+
+
+def messages():
+    cause = None
+    for line in Path(__file__).with_name("messages.txt").read_text().splitlines():
+        if line.startswith("["):
+            cause = line.strip("[]")
+        elif line and not line.startswith("#"):
+            message, _, place = line.replace("\\n", "\n").replace("\\t", "\t").partition(" @ ")
+            text = f"{message[1:]}\n" if line.startswith("!") else traceback(message, *place.split(maxsplit=1))
+            yield pytest.param(cause, text, id=f"{cause}-{line[:50]}")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])
+def test_corpus(case):
+    data = (CORPUS / case["file"]).read_bytes()
+    diagnosis = triage([data])
+    assert diagnosis.cause == case["cause"]
+    if case["root_line"]:
+        # For a leftover app, the line shown is the one that gives it away, and the failed assertion comes later.
+        assert case["root_line"] in diagnosis.line or case["file"] == "42.log"
+        assert diagnosis.line[-40:].encode()[:10] in data.split(b"\n")[diagnosis.line_number - 1]
+        assert diagnosis.line in diagnosis.context
+
+
+@pytest.mark.parametrize(("cause", "text"), list(messages()))
+def test_a_message_names_its_cause_alone_and_before_a_cascade(cause, text):
+    assert diagnose(text).cause == cause
+    written = text if text.startswith("(") else by("Worker pid=7", text)
+    aftermath = DRIVER_DIES if cause == "insufficient_resources" else TIMEOUT + DRIVER_DIES
+    if not text.startswith("step"):
+        assert diagnose(steps(1), written, NOISE, aftermath).cause == cause
+        assert diagnose(steps(1), by("Worker pid=7", text), steps(*range(2, 40))).cause == "none"
+
+
+def test_the_table_has_every_label():
+    assert set(CAUSES) == {case["cause"] for case in CASES} - {"none"} | {"stalled", "unknown"}
+
+
+def raised_by(action):
+    try:
+        action()
+    except Exception:
+        return diagnose(tracebacks.format_exc()).cause
+
+
+def test_faults_of_the_operating_system(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        assert raised_by(lambda: socket.create_server(address)) == "port_in_use"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert raised_by(lambda: socket.create_connection(deaf.getsockname())) == "unreachable_address"
+    assert raised_by(lambda: Path("/dev/full").write_text("weights")) == "disk_full"
+    assert raised_by((tmp_path / "absent").read_text) == "missing_file"
+    assert raised_by(lambda: bytearray(1 << 60)) == "host_oom"
+    assert raised_by(lambda: __import__("no_such_module")) == "import_error"
+
+
+def test_a_real_segfault():
+    code = "import ctypes, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)"
+    crash = subprocess.run([sys.executable, "-X", "faulthandler", "-c", code], capture_output=True)
+    assert crash.returncode == -signal.SIGSEGV
+    assert triage([crash.stderr]).cause == "native_crash"
+
+
+def test_faults_of_torch_and_pyarrow(tmp_path):
+    import pyarrow.parquet
+    import torch
+
+    nan = torch.tensor([float("nan"), 1.0])
+    state = torch.nn.Linear(2, 2).state_dict()
+    (tmp_path / "rows.parquet").write_text("prompt,label\n")
+    assert raised_by(lambda: torch.ones(2, 3) @ torch.ones(2, 3)) == "shape_mismatch"
+    assert raised_by(lambda: torch.ones(2) + torch.ones(3)) == "shape_mismatch"
+    assert raised_by(lambda: torch.cat([torch.ones(1, 2), torch.ones(1, 3)])) == "shape_mismatch"
+    assert raised_by(lambda: torch.nn.Linear(3, 3).load_state_dict(state)) == "shape_mismatch"
+    assert raised_by(lambda: torch.multinomial(nan, 1)) == "nan_loss"
+    assert raised_by(lambda: torch.empty(1 << 58)) == "host_oom"
+    assert raised_by(lambda: pyarrow.parquet.read_table(tmp_path / "rows.parquet")) == "bad_data"
