@@ -128,7 +128,7 @@ JOB = (
             only support equal chunk|Error: No such option
         """,
         guesses=r"""
-            ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*(?:arguments|_args|arg_utils|config\w*))\.py
+            ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*(?:arguments|_args|arg_utils|config\w*)\.py
             ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*in _?(?:validate|verify|check)\w*_(?:args|config)
             ^AssertionError[^@]* @ [^@]*(?:assert .*\b(?:args|config|cfg)\.\w|in __(?:post_)?init__ assert .*[<>%])
             ^AssertionError[^@]* @ [^@]*assert [^@]*(?:batch_size|parallel_size|world_size|num_layers|\blr|_steps)
