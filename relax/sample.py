@@ -67,6 +67,8 @@ class Sample:
     """For each response token, the version of the weights that sampled it."""
     routed_experts: Ints | None = None
     """The engine's choice of experts, [len(tokens) - 1, layers, top k], under routing replay."""
+    engine_seconds: float = 0.0
+    """How long engines worked on the calls that produced it."""
     remove_sample: bool = False
     """Leaves the sample out of training."""
     status: SampleStatus = SampleStatus.PENDING

@@ -108,6 +108,8 @@ class Completion:
     routed_experts: Ints | None = None
     text: str = ""
     """Decoded by the engine's actor, which spreads that work over the cluster. An engine leaves it empty."""
+    seconds: float = 0.0
+    """How long the engine took over the call that this came from. The actor fills this in too."""
 
 
 class Engine(Protocol):

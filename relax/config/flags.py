@@ -13,37 +13,13 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from relax.config.files import read_settings_file
+from relax.config.foreign import ALIASES, INSTEAD, NOT_NEEDED, UNSUPPORTED
 from relax.config.rewards import REWARD_CHOICE
 from relax.config.section import Section, Words, flag
 from relax.config.settings import Settings
 from relax.errors import UsageError, suggestion
 
 S = TypeVar("S", bound=Section)
-
-ALIASES = {"advantage_estimator": "algorithm"}
-
-# Flags that steer other systems' internals. They cannot change a result, so old run scripts may keep them.
-NOT_NEEDED = (
-    "use_health_check",
-    "use_fault_tolerance",
-    "use_metrics_service",
-    "num_data_storage_units",
-    "num_iters_per_train_update",
-    "megatron_to_hf_mode",
-    "warm_hf_checkpoint_page_cache",
-    "balance_data",
-)
-
-# Flags that other systems have, that would change the result, and that Relax lacks.
-UNSUPPORTED = (
-    "tool_key",
-    "multimodal_keys",
-    "custom_generate_function_path",
-    "genrm_model_path",
-    "genrm_num_gpus_per_engine",
-    "genrm_engine_config",
-    "genrm_sampling_config",
-)
 
 
 class Parser(argparse.ArgumentParser):
@@ -131,6 +107,8 @@ def _split_server_flags(words: Sequence[str], model: type[Section]) -> tuple[lis
 def _refuse(name: str, spell: Callable[[str], str], place: str, model: type[Section]) -> NoReturn:
     if name in UNSUPPORTED:
         raise UsageError(f"{place}{spell(name)} is not supported, and ignoring it would change the result.")
+    if name in INSTEAD:
+        raise UsageError(f"{place}there is no setting {spell(name)}. Use {INSTEAD[name]}.")
     known = map(spell, [*model.model_fields, *ALIASES])
     raise UsageError(f"{place}there is no setting {spell(name)}.{suggestion(spell(name), known)}")
 
@@ -164,8 +142,9 @@ def parse_settings(
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             _add_flag(group, name, field)
-    for name in NOT_NEEDED:
-        parser.add_argument(flag(name), nargs="?", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    for name, takes_value in NOT_NEEDED.items():
+        action = "store" if takes_value else "store_true"
+        parser.add_argument(flag(name), action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     words, server = _split_server_flags(argv, model) if "sglang_args" in model.model_fields else (list(argv), {})
     arguments, extra = parser.parse_known_args(words)
     for word in extra:

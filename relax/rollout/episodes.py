@@ -93,6 +93,7 @@ class Episodes:
             rollout_log_probs=whole.log_probs,
             weight_versions=versions,
             routed_experts=whole.routed_experts,
+            engine_seconds=sum(piece.seconds for piece in pieces),
             status=SampleStatus.COMPLETED if whole.finish == "stop" else SampleStatus.TRUNCATED,
         )
 

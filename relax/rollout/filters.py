@@ -8,7 +8,7 @@ import numpy as np
 
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
-from relax.rewards.functions import import_function
+from relax.rewards.importing import import_function
 from relax.rollout.episodes import trainable
 from relax.sample import Group
 
@@ -24,7 +24,7 @@ def load_filter(settings: Settings) -> Filter:
     built_in = path == NONZERO_STD[0] or (path or "").endswith(NONZERO_STD[1])
     try:
         function = import_function(path) if path and not built_in else None
-    except Exception as error:
+    except UsageError as error:
         raise UsageError(f"--dynamic-sampling-filter-path {path} cannot be imported: {error}") from None
     if inspect.iscoroutinefunction(function):
         raise UsageError(f"--dynamic-sampling-filter-path {path} is async, but a filter must be a plain function.")

@@ -71,5 +71,6 @@ def of_round(rollout: Round, version: int) -> dict[str, float]:
         "staleness_mean": sum(ages) / len(ages),
         "staleness_max": max(ages),
         "generation_time_s": rollout.wait_time - rollout.reward_time,
+        "engine_time_s": max(sample.engine_seconds for group in everything for sample in group),
         "reward_time_s": rollout.reward_time,
     }

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -86,7 +87,9 @@ class TrainerActor:
 
         # A call is sent again if the Serve front dies with it, and must not train twice.
         if not self._last or self._last[0] != step:
+            started = time.perf_counter()
             self._last = step, train_step(self._trainer, batch, self._settings, step, kl_scale)
+            self._last[1].metrics["trainer_time_s"] = time.perf_counter() - started
         return self._last[1]
 
     def send_weights(self, engines: dict[str, tuple[Any, Receiver]], scratch: Path) -> str | None:
@@ -151,9 +154,13 @@ class EngineActor:
         return getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus)
 
     async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        started = time.perf_counter()
         groups = await self._engine.generate(requests)
+        seconds = time.perf_counter() - started
         return await asyncio.to_thread(
-            lambda: [[replace(c, text=response_text(self._tokenizer, c)) for c in group] for group in groups]
+            lambda: [
+                [replace(c, text=response_text(self._tokenizer, c), seconds=seconds) for c in group] for group in groups
+            ]
         )
 
     async def pause(self) -> None:

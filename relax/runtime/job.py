@@ -106,7 +106,9 @@ async def _attempt(
         trainers = Trainers(settings, placer, fronts, seats)
         stack.callback(trainers.close)
         engines = Engines(settings, placer, fronts, trainers, recorder, step)
-        supply = Supply(settings, plan.prompts, plan.task.training_episodes(engines.generate), grader.score)
+        supply = Supply(
+            settings, plan.prompts, plan.task.training_episodes(engines.generate), plan.scoring(grader.score)
+        )
         stack.callback(supply.close)
         saver = Saver(plan, trainers, journal, step)
         stack.push_async_callback(saver.abandon)

@@ -117,11 +117,13 @@ class Loop:
         finding = self.journal.doctor.halt
         assert finding
         await self.saver.finish()
-        good = self.saver.before(finding.first_step)
-        self.journal.recorder.log_event(
-            "halt", self.step, signature_id=finding.signature_id, checkpoint=good and str(good)
-        )
-        advice = (
-            f"The last checkpoint from before its onset is {good}" if good else "No checkpoint is from before its onset"
-        )
-        raise Halted(f"halted by --doctor-halt. {finding.line()} {advice}.")
+        step = self.saver.before_onset()
+        good = str(self.saver.folder(step)) if step else None
+        self.journal.recorder.log_event("halt", self.step, signature_id=finding.signature_id, checkpoint=good)
+        advice = "No checkpoint is from before its onset: mend the cause, and start again in a new --run-dir."
+        if good:
+            advice = (
+                f"The last checkpoint from before its onset is {good}. Mend the cause, and go on in a new --run-dir "
+                f"with --hf-checkpoint {good}/model."
+            )
+        raise Halted(f"halted by --doctor-halt. {finding.line()} {advice}")

@@ -57,9 +57,13 @@ class Saver:
         if self._task:
             await cancel(self._task)
 
-    def before(self, step: int) -> Path | None:
-        """The newest checkpoint that `step` has not touched."""
-        return next((folder for saved, folder in self._store.folders().items() if saved < step), None)
+    def before_onset(self) -> int | None:
+        """The newest checkpoint from before the doctor's findings. A step is measured on the weights of the last."""
+        onset = self._journal.doctor.earliest_onset
+        return next((saved for saved in self._store.folders() if onset is not None and saved < onset - 1), None)
+
+    def folder(self, step: int) -> Path:
+        return self._store.folders()[step]
 
     async def _save(self, step: int, state: dict[str, Any], score: float | None) -> None:
         started = time.perf_counter()
@@ -72,7 +76,7 @@ class Saver:
             raise
         except Exception as error:
             self._store.discard_unfinished()
-            last = self.before(step)
+            last = next(iter(self._store.folders().values()), None)
             whole = f"{last} is whole, and the same command resumes from it" if last else "There is no earlier one"
             raise RelaxError(
                 f"a checkpoint could not be saved in {self._store.root}. {whole}. The cause: {error}"
@@ -95,8 +99,8 @@ class Saver:
     def _kept_for_halting(self, step: int) -> list[int]:
         if not self._plan.settings.doctor_halt:
             return []
-        saved, onset = sorted(self._store.folders()), self._journal.doctor.earliest_onset
-        kept = [s for s in saved if onset is not None and s < onset][-1:]
+        saved = sorted(self._store.folders())
+        kept = [s for s in saved if s == self.before_onset()]
         for age in AGES_KEPT_FOR_HALTING:
             # The first of each span of `age` steps, for this span and the last: one of the two is at least that old.
             for span in (step // age - 1, step // age):

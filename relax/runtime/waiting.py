@@ -71,4 +71,5 @@ def explain(error: BaseException) -> str:
         return " ".join(str(error).split("\n")[:8]).strip() or type(error).__name__
     if isinstance(error.cause, RelaxError):
         return str(error.cause)
-    return f"{type(error.cause).__name__}: {error.cause}\n{error.traceback_str.rstrip()}"
+    # Ray derives the error's class from its cause's, and for a native exception that loses the attribute.
+    return f"{type(error.cause).__name__}: {error.cause}\n{getattr(error, 'traceback_str', '')}".rstrip()

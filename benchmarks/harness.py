@@ -1,0 +1,85 @@
+"""What the benchmarks of whole runs share."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import psutil
+
+from relax.record import Run
+
+ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORKLOADS = {  # The prompts, and the most tokens in a response.
+    "short": (ROOT / "configs/data/orders_train.jsonl", 16),
+    "long_prompt": (ROOT / "benchmarks/workloads/long_prompt.jsonl", 16),
+    "long_response": (ROOT / "benchmarks/workloads/long_response.jsonl", 96),
+}
+PROMPTS, SAMPLES = 4, 8
+ROLES = ("ray::TrainerActor", "ray::EngineActor")
+
+
+@dataclass
+class Measured:
+    steps: list[dict[str, Any]]
+    """All but the first, which warms up."""
+    peak_gb: dict[str, float]
+    start_s: float = 0.0
+
+    def mean(self, name: str) -> float:
+        return mean(step[name] for step in self.steps)
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    """The kernel's own high-water mark of resident memory, which no sampling can miss."""
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")), 0)
+
+
+def watch(command: list[Any], env: dict[str, str] | None = None) -> tuple[str, dict[str, float]]:
+    """Runs a command. Returns its output, and the peak GB of the process itself (`main`) and of each role."""
+    peaks: dict[str, float] = {}
+    with tempfile.TemporaryFile("w+") as log:
+        main = psutil.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=env)
+        watched = {"main": main}
+        while main.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError):
+                if len(watched) <= len(ROLES):
+                    for child in main.children(recursive=True):
+                        watched |= {role: child for role in ROLES if "".join(child.cmdline()).startswith(role)}
+                for name, process in watched.items():
+                    peaks[name] = max(peaks.get(name, 0), _peak_bytes(process) / 1e9)
+            time.sleep(0.5)
+        log.seek(0)
+        output = log.read()
+    if main.returncode:
+        sys.exit(f"{command} failed:\n{output}")
+    return output, peaks
+
+
+def run_relax(flags: list[Any]) -> Measured:
+    with tempfile.TemporaryDirectory() as run_dir:
+        launched = time.time()
+        _, peaks = watch([sys.executable, "-m", "relax", "train", *flags, "--run-dir", run_dir])
+        first, *rest = [row for row in Run.open(run_dir).steps() if row["step"]]
+    # From one step's end to the next: unlike step_time_s, this leaves nothing out.
+    for before, row in zip([first, *rest], rest, strict=False):
+        row["seconds"] = row["timestamp"] - before["timestamp"]
+    return Measured(rest, peaks, first["timestamp"] - first["step_time_s"] - launched)
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def print_table(columns: list[str], rows: list[list[str]]) -> None:
+    for line in (columns, ["---"] * len(columns), *rows):
+        print(f"| {' | '.join(line)} |")
+    print(flush=True)

@@ -1,0 +1,64 @@
+"""One workload on TRL's GRPOTrainer, in the fastest setting found for it. Prints a JSON object a step."""
+
+import json
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.harness import MODEL, PROMPTS, SAMPLES, WORKLOADS, read_rows
+from relax.backends.models import model_folder
+from relax.rewards.text import f1
+
+
+def main(workload: str, steps: int, device: str) -> None:
+    path, max_response = WORKLOADS[workload]
+    lengths: list[int] = []
+
+    def word_f1(completions: list[Any], label: list[str], completion_ids: list[Any], **_: Any) -> list[float]:
+        lengths[:] = map(len, completion_ids)
+        return [f1(completion[0]["content"], answer) for completion, answer in zip(completions, label, strict=True)]
+
+    class Clock(TrainerCallback):
+        last = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if device == "cuda":
+                torch.cuda.synchronize()
+            before, self.last = self.last, time.perf_counter()
+            row = {"seconds": self.last - before, "completion_len_mean": sum(lengths) / len(lengths)}
+            print("\nSTEP", json.dumps(row), flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        config = GRPOConfig(
+            scratch,
+            model_init_kwargs={"dtype": torch.float32},
+            use_cpu=device == "cpu",
+            bf16=False,
+            gradient_checkpointing=False,
+            per_device_train_batch_size=SAMPLES,
+            gradient_accumulation_steps=PROMPTS,
+            num_generations=SAMPLES,
+            max_completion_length=max_response,
+            temperature=1.0,
+            beta=0.0,
+            learning_rate=1e-6,
+            lr_scheduler_type="constant",
+            optim="adamw_torch_fused",
+            shuffle_dataset=False,
+            max_steps=steps,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        data = Dataset.from_list(read_rows(path))
+        GRPOTrainer(str(model_folder(MODEL)), word_f1, config, data, callbacks=[Clock()]).train()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

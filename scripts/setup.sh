@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs Relax into .venv, at the versions in constraints.txt. Run again, it does nothing unless those have changed.
+# Usage: scripts/setup.sh [EXTRA...]      (default: megatron datasets; PYTHON chooses the interpreter)
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+extras=$(IFS=,; echo "${*:-megatron,datasets}")
+stamp=".venv/.installed-$({ pwd; echo "$extras"; cat pyproject.toml constraints.txt; } | cksum | cut -d' ' -f1)"
+[[ -e $stamp && -x .venv/bin/relax ]] && exit 0
+
+if [[ ! -x .venv/bin/pip ]]; then
+  python=
+  for candidate in ${PYTHON:+"$PYTHON"} python3 python3.12 python3.11; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null; then
+      python=$candidate
+      break
+    fi
+  done
+  if [[ -z $python || ${PYTHON:-$python} != "$python" ]]; then
+    echo "Relax needs Python 3.11 or 3.12${PYTHON:+, which $PYTHON is not}. Install one, or name it: PYTHON=/path/to/python" >&2
+    exit 2
+  fi
+  "$python" -m venv .venv
+fi
+
+echo "Installing Relax and its dependencies into .venv. The first time, this takes a few minutes." >&2
+.venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[$extras]" >&2
+touch "$stamp"

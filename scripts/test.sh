@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Sets up and runs the tests.
+# Usage: scripts/test.sh [PYTEST ARGUMENTS]      (-m "not cluster" for the quick ones; -m gpu on a machine with GPUs)
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+bash scripts/setup.sh dev
+export PATH="$PWD/.venv/bin:$PATH"
+# The models are tiny, and several processes share the cores: more threads would only wait for each other.
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+exec python -m pytest "$@"

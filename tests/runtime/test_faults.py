@@ -1,0 +1,146 @@
+"""Runs that lose parts, or are killed outright, and must end as if nothing had happened."""
+
+import json
+import os
+import random
+import signal
+import time
+from collections import Counter
+
+import psutil
+import pytest
+import requests
+
+from tests.runtime.jobs import BATCH, ROWS, Job, relax
+
+pytestmark = pytest.mark.cluster
+
+# Each kill costs a start-up. RELAX_TEST_KILLS=10 is the thorough run.
+KILLS = int(os.environ.get("RELAX_TEST_KILLS", "2"))
+STEPS = max(9, 3 * KILLS + 3)
+# Everything that a resume must carry: the schedule, the reference, the adaptive KL, and several updates a step.
+STATEFUL = (
+    f"--num-rollout {STEPS} --global-batch-size 8 --lr-decay-style cosine --lr-warmup-iters 3 "
+    "--use-kl-loss --kl-loss-coef 0.1 --kl-target 0.001 --kl-horizon 20"
+)
+# Loaded by every process of a run, it makes the trainer's first write of a checkpoint hang.
+HANG = """
+import sys, time
+
+def hung_disk(event, arguments):
+    if event == "open" and ".unfinished" in str(arguments[0]):
+        time.sleep(1000)
+
+sys.addaudithook(hung_disk)
+"""
+TIMINGS = ("timestamp", "_time_s")
+
+
+def without_timings(job):
+    return [{name: value for name, value in row.items() if not name.endswith(TIMINGS)} for row in job.steps()]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny_model, tmp_path_factory):
+    with Job(tiny_model, tmp_path_factory.mktemp("unbroken"), STATEFUL).start() as job:
+        return job.finish()
+
+
+def kill_repeatedly(job):
+    """First when a checkpoint lies on an epoch's edge, then in the middle of a save, then at seeded moments."""
+    rng, edge = random.Random(0), ROWS // BATCH
+    for kill in range(KILLS):
+        starts = len(job.events("engine_started"))
+        job.allow(edge * (kill + 1) + (2 if kill else 0)).start()
+        job.until(lambda starts=starts: len(job.events("engine_started")) > starts)
+        if kill == 0:
+            job.until(lambda: (job.run_dir / "checkpoints" / f"step-{edge:06d}").exists())
+        elif kill == 1:
+            job.until(lambda: any((job.run_dir / "checkpoints").glob(".unfinished/model/config.json")), pause=0)
+        else:
+            lines = job.log.count("\nstep ")
+            job.until(lambda lines=lines: job.log.count("\nstep ") > lines, pause=0.005)
+            time.sleep(rng.uniform(0, 0.3))
+        job.kill()
+        assert not job.survivors()
+    return job.start().finish()
+
+
+def test_a_run_killed_again_and_again_ends_bit_identical(tiny_model, tmp_path, unbroken):
+    with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 1 --keep-checkpoints 99") as job:
+        kill_repeatedly(job)
+    assert job.weights() == unbroken.weights()
+    assert json.dumps(without_timings(job)) == json.dumps(without_timings(unbroken))
+    assert job.log.count("Resuming") == KILLS
+    assert job.steps()[-1]["kl_scale"] > 1.5
+
+
+def test_an_asynchronous_run_killed_again_and_again_trains_each_prompt_once_an_epoch(tiny_model, tmp_path):
+    flags = f"{STATEFUL} --save-interval 1 --keep-checkpoints 99 --max-staleness 2 --partial-rollout"
+    with Job(tiny_model, tmp_path, flags) as job:
+        kill_repeatedly(job)
+    samples = job.samples()
+    assert sorted(sample["id"] for sample in samples) == list(range(STEPS * BATCH * 4))
+    assert set(Counter((sample["group"] // ROWS, sample["row"]) for sample in samples).values()) == {4}
+    assert max(sample["step"] - 1 - sample["weight_version"] for sample in samples) in (1, 2)
+    assert [row["step"] for row in job.steps()] == list(range(1, STEPS + 1))
+
+
+def replica(job, name):
+    for process in job.descendants():
+        try:
+            if f":{name}" in " ".join(process.cmdline()) and "ServeReplica" in " ".join(process.cmdline()):
+                return process.pid
+        except psutil.NoSuchProcess:
+            continue
+
+
+def test_a_run_outlives_its_engine_its_fronts_and_its_trainer(tiny_model, tmp_path, unbroken):
+    with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 5 --engine-timeout 10").allow(1).start() as job:
+        for step, number in ((1, signal.SIGKILL), (2, signal.SIGSTOP)):
+            job.reach(step)
+            job.signal(job.events("engine_started")[-1]["pid"], number)
+        job.reach(3)
+        job.signal(replica(job, "Router"), signal.SIGKILL)
+        job.signal(replica(job, "TrainerFront"), signal.SIGKILL)
+        job.reach(6)
+        assert job.log.count("\nstep ") == 6  # None was lost or repeated.
+        assert len(job.events("engine_lost")) == 2
+        job.until(lambda: job.events("checkpoint"))
+        job.signal(job.events("trainer_started")[-1]["pids"][0], signal.SIGKILL)
+        job.finish()
+    assert "restart 1 of 3, from" in job.log and "step-000005: trainer rank 0" in job.log
+    assert job.weights() == unbroken.weights()
+    assert [row["step"] for row in job.steps()] == list(range(1, STEPS + 1))
+    assert not job.survivors()
+
+
+def test_engines_come_and_go_and_sigterm_saves(tiny_model, tmp_path):
+    with Job(tiny_model, tmp_path, "--num-rollout 99 --fully-async").allow(1).start() as job:
+        job.reach(1)
+        assert relax("scale", job.run_dir, 2).returncode == 0
+        actor = psutil.Process(job.until(lambda: job.events("engine_started")[1:])[0]["pid"])
+        job.reach(3)
+        with open(actor.environ()["RAY_AUTH_TOKEN_PATH"]) as file:  # noqa: PTH123
+            headers = {"Authorization": f"Bearer {file.read().strip()}"}
+        route = job.events("routes")[0]["rollout"] + "/engines"
+        assert len(requests.get(route, headers=headers, timeout=60).json()["engines"]) == 2
+        assert requests.post(route, json={"count": 1}, headers=headers, timeout=60).json() == {"requested": 1}
+        job.until(lambda: job.events("engine_removed"))
+        job.reach(5)
+        job.descendants()
+        job.process.terminate()
+        assert job.process.wait(60) == 143, job.log
+    assert [path.name for path in (job.run_dir / "checkpoints").iterdir()] == ["step-000005"]
+    assert not job.events("engine_lost")
+    assert not job.survivors()
+    assert relax("scale", job.run_dir, 2).returncode == 2
+
+
+def test_a_stalled_trainer_is_named_with_its_stacks(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANG)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with Job(tiny_model, tmp_path, "--num-rollout 1 --stall-timeout 10 --max-restarts 0") as job:
+        job.start(env=environment).finish(status=1)
+    assert "the trainer stalled: it took over 10 s (--stall-timeout) to save" in job.log
+    assert "in hung_disk" in job.log

@@ -1,0 +1,51 @@
+"""The router's choices, with engines that are plain coroutines. Real ones are in the other tests of this folder."""
+
+import asyncio
+from types import SimpleNamespace
+
+from relax.backends.protocols import Request, Sampling
+from relax.runtime.router import Roster, Router
+
+
+def engine(name, gate=None, broken=False):
+    async def generate(requests):
+        if gate:
+            await gate.wait()
+        if broken:
+            raise RuntimeError("out of order")
+        return [[(name, request.tokens[0])] * len(request.seeds) for request in requests]
+
+    return SimpleNamespace(generate=SimpleNamespace(remote=generate))
+
+
+def group(mark, samples):
+    return Request([mark], list(range(samples)), Sampling(10))
+
+
+def test_each_group_goes_whole_to_the_least_loaded_engine(tmp_path):
+    async def scenario():
+        router, gate = Router(False, tmp_path), asyncio.Event()
+        await router.exchange(Roster(1, {"a": engine("a", gate), "b": engine("b"), "c": engine("c")}, frozenset("c")))
+        busy = asyncio.create_task(router.generate([group(0, 5)]))
+        await asyncio.sleep(0)
+        later = asyncio.create_task(router.generate([group(mark, 2) for mark in (1, 2, 3, 4)]))
+        await asyncio.sleep(0)
+        gate.set()
+        return await busy + await later, await router.exchange(None)
+
+    groups, (_, loads) = asyncio.run(scenario())
+    assert groups == [[("a", 0)] * 5, [("b", 1)] * 2, [("b", 2)] * 2, [("b", 3)] * 2, [("a", 4)] * 2]
+    assert loads == dict.fromkeys("abc", (0, None))
+
+
+def test_requests_of_a_failed_engine_wait_for_the_next_one(tmp_path):
+    async def scenario():
+        router = Router(False, tmp_path)
+        await router.exchange(Roster(1, {"a": engine("a", broken=True)}))
+        answer = asyncio.create_task(router.generate([group(7, 1)]))
+        while not (fault := (await router.exchange(None))[1]["a"][1]):
+            await asyncio.sleep(0)
+        await router.exchange(Roster(2, {"b": engine("b")}))
+        return fault, await answer
+
+    assert asyncio.run(scenario()) == ("out of order", [[("b", 7)]])
