@@ -96,5 +96,5 @@ def test_secrets_in_the_url_reach_no_message(server, caplog, capfd):
         port = unheard.getsockname()[1]
         assert score(remote(port, rm_retries=0), "a") == [None]
         with pytest.raises(RelaxError, match=f"at http://127.0.0.1:{port}/score could not be reached") as caught:
-            score(remote(port, rm_retries=0), *"abcd")
+            score(remote(port, rm_retries=0, rm_max_fault_share=0), "a")
     assert "SECRET" not in str([said, caught.value, caplog.text, capfd.readouterr(), settings.model_dump_json()])
