@@ -2,7 +2,7 @@
 
 from relax.logs import signals
 from relax.logs.causes import CAUSES, UNKNOWN
-from relax.logs.findings import Finding, Weight, Writer, classify, classify_exception
+from relax.logs.findings import LONGEST_GAP, Finding, Weight, Writer, classify, classify_own
 from relax.logs.lines import Line
 from relax.logs.patterns import AnyOf, FirstOf
 from relax.logs.progress import step_in
@@ -11,7 +11,7 @@ from relax.logs.progress import step_in
 STEPS_TO_FORGET = 3
 _MOST_WRITERS = 512
 _PER_KIND = 3
-# Other writers' lines may come between those of one traceback.
+# Other writers' lines may come between those of one message or sample.
 _INTERLEAVED = 40
 # After a failure, Ray's CLI prints the last ten lines of the log again.
 _REPLAYED = 25
@@ -64,7 +64,9 @@ class Evidence:
             self._passed(event)
         if finding:
             self._keep(finding)
-        if writer.in_traceback or (finding and finding.weight >= Weight.CASCADE):
+        if writer.in_traceback:
+            return LONGEST_GAP
+        if finding and finding.weight >= Weight.CASCADE:
             return _INTERLEAVED
         return 3 if finding or writer.handled else 0
 
@@ -117,7 +119,8 @@ class Evidence:
     def _failed(self, writer: Writer, line: Line, number: int) -> Finding:
         own = line.body.startswith("relax: error: ")
         self.outcome, self._replay_end = "failed", number + (0 if own else _REPLAYED)
-        cause, weight = classify_exception(line.body, []) if own else classify(line.body) or (UNKNOWN, Weight.CASCADE)
+        found = classify_own(line.body.removeprefix("relax: error: ")) if own else classify(line.body)
+        cause, weight = found or (UNKNOWN, Weight.CASCADE)
         writer.last = Finding(cause, max(weight, Weight.CASCADE), line, number, line.actor, list(writer.recent))
         writer.last.ends_driver = writer.last.raised = own
         writer.lines_after, writer.handled = 0, False

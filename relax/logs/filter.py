@@ -103,9 +103,11 @@ class Filter:
         finding = writer.read(line, self._number)
         if writer.in_traceback or (finding and finding.weight > Weight.REMARK):
             return True, False
+        if _NOISE(line.body) or _BAR.search(line.body):
+            writer.last = None
         if is_innocent(line) or step:
             return False, False
-        goes_on = writer.last is not None and writer.last.raised and not _NOISE(line.body)
+        goes_on = writer.last is not None and writer.last.raised
         return goes_on or line.level == "error" or _ERROR(line.body), False
 
 

@@ -52,6 +52,7 @@ _MATCH = FirstOf(
 )
 _GUESS = FirstOf((cause, cause.guesses) for cause in CAUSES.values())
 _WORDS = FirstOf((cause, cause.words) for cause in CAUSES.values())
+_OWN = FirstOf((cause, cause.own) for cause in CAUSES.values())
 _CASCADE = AnyOf(signals.CASCADE)
 _INNOCENT = AnyOf(signals.HARMLESS, signals.DUMP)
 _SURVIVED = AnyOf(signals.SURVIVED)
@@ -68,12 +69,16 @@ _STOPPED = re.compile(r"KeyboardInterrupt|SystemExit|GeneratorExit|[\w.]*\bCance
 _REMOTE = re.compile(r"\bray::([\w:]+)[\w.<>]*\(\) \(pid=(\d+)(, ip=[\w.:]+)?")
 _DIED = re.compile(r"\s*(class_name|pid|ip): (\S+)$")
 _STACK_DUMP = re.compile(r'", line \d+ in ')  # faulthandler's frames lack the comma, and no exception follows them.
+_INNER = re.compile(r"(?<=: )[\w.]*(?:Error|Exception): ")
+_FLAG = re.compile(r"(?<![\w-])--[a-z]")
 _MAIN = re.compile(r"in (?:<module>|_run_module_as_main)$")
 _LAST_ATTEMPT = re.compile(r"(?:attempt|retry|try) (\d+) ?(?:/|of) ?\1\b", re.IGNORECASE)
 # Ray lists what may have killed a worker. The list is the same whatever did.
 _SPECULATION = re.compile(r"(?:There are some potential root causes|Some common causes include).*")
 
 _BEFORE, _AFTER = 10, 8
+# How many lines of other writers may come between two of one traceback.
+LONGEST_GAP = 200
 
 
 def classify(text: str) -> tuple[Cause, Weight] | None:
@@ -89,6 +94,22 @@ def classify_exception(message: str, frames: list[str]) -> tuple[Cause, Weight]:
     place = f"{message.replace('@', ' ')} @ {' '.join(frames[-1:])} @ {' '.join(frames[:-1])}"
     guess = found[0] if found else _GUESS(place) or _WORDS(message)
     return (guess, Weight.GUESS) if guess else (UNKNOWN, Weight.SYMPTOM)
+
+
+def classify_own(message: str) -> tuple[Cause, Weight]:
+    """What the message after `relax: error:` says."""
+    found = classify(message)
+    if found and found[1] >= Weight.SYMPTOM:
+        return found
+    if cause := _OWN(message):
+        # A death or a stall is what the driver saw. The actor may have said why.
+        return cause, Weight.SYMPTOM if cause.name in ("native_crash", "stalled") else Weight.GUESS
+    if inner := _INNER.search(message):
+        cause, weight = classify_exception(message[inner.start() :], [])
+        return cause, max(weight, Weight.SYMPTOM)
+    if _FLAG.search(message) and not re.search("failed|dropped|halted|used up", message):
+        return CAUSES["bad_config"], Weight.GUESS
+    return UNKNOWN, Weight.SYMPTOM
 
 
 def is_innocent(line: Line) -> bool:
@@ -121,7 +142,7 @@ class Writer:
     number: int = 0
 
     def read(self, line: Line, number: int) -> Finding | None:
-        if number - self.number > 200:
+        if number - self.number > LONGEST_GAP:
             self.in_traceback = self.handled = self.ignored = False
             self.last = None
         elif number - self.number > 3 and not self.in_traceback:

@@ -8,12 +8,13 @@ _LONGEST = 8192
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Nearly all control codes are these, and this is far quicker.
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]{0,2000}(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-    r"|(?:\ufffd|\^\[|\\x1b|\\u001b|\\033|#033)\[[0-9;]{1,12}m"  # Colour codes that a copy has mangled.
+    r"|(?:\ufffd|\^\[|\\x1b|\\u001b|\\033|#033)\[[0-9;]{1,12}m|\[(?:0|3\d)m"  # Colour codes, mangled by a copy.
 )
 _REPEAT = re.compile(r" ?\[repeated \d+x across cluster\](?: \(Ray deduplicates logs.*)?\s*$")
 # What kubectl, docker, Slurm, pdsh and torchrun put before each line, and then Ray and vLLM.
 _ORIGIN = re.compile(
     r"""(?:\[pod/[^\]]+\]\ )?(?:\d{4}-\d\d-\d\dT[\d:.]+Z\ (?:std(?:out|err)\ [FP]\ )?)?
+    (?:\[?\d{4}-\d\d-\d\d[\ T][\d:.,]+\]?\ (?=\())?
     (?P<task>\ {0,3}\d{1,4}:\ |\d+\.\d+\.\d+\.\d+:\ |\[default\d+\]:)?
     (?:\((?P<actor>[^()]{0,200}?pid=(?:\d+|gcs_server)[^()]{0,60}|(?:raylet|autoscaler|gcs_server)[^()]{0,60})\)\ ?
        (?P<inner>(?:\([^()]{0,100}?pid=\d+[^()]{0,60}\)\ ?)*))?
@@ -84,6 +85,8 @@ def parse_all(raw: bytes, whole: bool = False) -> list[Line]:
     """The lines in `raw`, which carriage returns divide. Long ones lose their middle, unless `whole` is set."""
     lines: list[Line] = []
     for part in raw.decode(errors="replace").rstrip("\r\n").split("\r"):
+        if lines and not part:
+            continue
         line = parse(part)
         if whole and len(part) > _LONGEST:
             line = line._replace(text=_plain(part))

@@ -25,7 +25,7 @@ HARMLESS = r"""
     NCCL INFO|errno: 97 - Address family not supported|hostname of the client socket cannot be retrieved
     pip's dependency resolver|KV cache pool is full|OVERFLOW! Rank|Compile with `?TORCH_USE_CUDA_DSA
     could not find the metadata file|dataset_state_dict\S* does not exist
-    : (?:Future|Deprecation)Warning:
+    \b(?:Future|Deprecation)Warning:
     Token indices sequence length is longer|Timeout during comparison|^wandb: (?:Network|ERROR)
     Sending process \d+ closing
 """
@@ -41,7 +41,7 @@ SURVIVED = r"""
     \bretry(?:ing)?\b[^=_]|\bretrying$|will (?:be )?(?:retr|restart)|try(?:ing)? (?:again in|another|the next|port)
     \bcontinuing\b|\bignor(?:ed|ing)\b|\bskipp(?:ed|ing)\b|fall(?:ing|s)? ?back|non-?fatal|\bharmless\b|\brecovered\b
     (?:scor|assign|return|sett?)ing .*\b(?:0|zero|default)\b|\brestarting\b|\bdisabling\b|will be disabled|\boptional\b
-    \brequeued\b|(?:failed|unable|could not) (?:to )?import\b|\bfrom scratch\b
+    ^Left out \d|\brequeued\b|(?:failed|unable|could not) (?:to )?import\b|\bfrom scratch\b
 """
 GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"
 # A bare `print` with one of these words reports a fault, and does not merely mention something.

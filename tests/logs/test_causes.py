@@ -93,3 +93,10 @@ def test_faults_of_torch_and_pyarrow(tmp_path):
     assert raised_by(lambda: torch.multinomial(nan, 1)) == "nan_loss"
     assert raised_by(lambda: torch.empty(1 << 58)) == "host_oom"
     assert raised_by(lambda: pyarrow.parquet.read_table(tmp_path / "rows.parquet")) == "bad_data"
+
+
+@pytest.mark.parametrize("healthy", [case["file"] for case in CASES if case["cause"] == "none"])
+def test_the_scares_of_a_healthy_log_do_not_mislead_about_a_later_failure(healthy):
+    before = (CORPUS / healthy).read_bytes().partition(b"\n\n---")[0] + b"\n"
+    found = {case["file"]: triage([before, (CORPUS / case["file"]).read_bytes()]).cause for case in CASES}
+    assert found == {case["file"]: case["cause"] for case in CASES}

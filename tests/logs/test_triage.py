@@ -31,6 +31,8 @@ def test_interleaved_tracebacks_are_joined_per_actor():
         "(Engine pid=1, ip=192.0.2.1) (EngineCore_DP0 pid=22) ERROR 10-25 13:08:43 [core.py:708] ",
         "(ServeReplica:app:Rollout pid=4) ",
         "(pid=4) ",
+        "[36m(A pid=4)[0m ",
+        "[2026-01-01 10:00:00] (A pid=4) ",
         "  | ",
     ],
 )

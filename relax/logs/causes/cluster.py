@@ -139,8 +139,10 @@ CLUSTER = (
             No available node types can fulfill|resource request cannot be scheduled right now
             have taken more than \d+s to be scheduled|cannot be scheduled right now|no (?:available )?node.*infeasible
             Waiting for (?:creating )?(?:a |the )?placement group|infeasible resource requests
+            ^Waiting: the \w+.* asks for
         """,
         words=r"placement.group|\bbundles?\b|(?:available|enough|more|only \d+) GPUs",
+        own=r"asks for .* but the cluster has|nodes have joined",
         explains=("unreachable_address", "stalled", "unknown"),
     ),
     Cause(
@@ -171,6 +173,7 @@ CLUSTER = (
             module '(?:torch|transformers|ray|vllm|sglang|numpy|triton|megatron|deepspeed|pyarrow)\S*' has no attribute
         """,
         words=r"\bversions?\b|\bupgrade\b|[a-z] ?>= ?\d+\.\d+\.\d",
+        own=r"cannot use it with this driver|but Relax needs \d|needs a newer Relax|this version of Relax reads",
         often_benign=True,
     ),
     Cause(
@@ -237,6 +240,7 @@ CLUSTER = (
             Could not find any running Ray instance|Timed out while waiting for GCS|ray client connection timeout
             could not be retrieved \(gai error|requested URL could not be retrieved|\bis (?:unreachable|not reachable)
         """,
+        own=r"no Ray .*answers at|could not join the Ray cluster",
         explains=("unknown",),
         retryable=True,
     ),
@@ -258,6 +262,7 @@ CLUSTER = (
             SIGABRT|Fatal Python error|core dumped|Check failed: |(?:exit|return) ?(?:code|status) ?[:=]? ?(?:-6|134)\b
             Worker unexpectedly exits|worker died or was killed|its worker process has died|WorkerCrashedError
         """,
+        own=r"^(?:trainer rank|rank|engine|the trainer|the SGLang server)\b[^:]* died|ActorDiedError|The actor died",
         explains=("unknown",),
         retryable=True,
     ),
@@ -266,6 +271,7 @@ CLUSTER = (
         "The job is alive but makes no progress. See what each actor waits for: `ray status` for resources that are "
         "pending, and `py-spy dump --pid PID` or RELAX_FAULTHANDLER_INTERVAL_SEC for stacks.",
         symptoms=r"Watchdog timeout \(|no progress (?:for|in) \d",
+        own=r"\bstalled: |has taken over \d|took (?:over|no weights for) [\d.]+ s|was not ready within",
         explains=("native_crash", "unknown"),
     ),
 )

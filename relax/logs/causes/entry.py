@@ -21,6 +21,8 @@ class Cause:
     """For an exception with no sign. Matched against `MESSAGE @ INNERMOST FRAME AND ITS CODE @ OUTER FRAMES`."""
     words: str = ""
     """The last resort: words in the message of a ValueError, RuntimeError, AssertionError or the like."""
+    own: str = ""
+    """Relax's own last words: the message after `relax: error:`, if it quotes no library's sign."""
     explains: tuple[str, ...] = ()
     """The causes that this one brings about, and outranks when it came first. `unknown` is a bare death."""
     often_benign: bool = False

@@ -11,7 +11,8 @@ JOB = (
             ModuleNotFoundError|\bImportError\b|No module named|cannot import name|PackageNotFoundError
             Error while finding module specification|cannot open shared object file
         """,
-        guesses=r"relax: error: .*has no function|(?:is not installed|please install|pip install)[^@]* @",
+        guesses=r"(?:is not installed|please install|pip install)[^@]* @",
+        own=r"pip install|cannot use the reward .* has no function",
         often_benign=True,
     ),
     Cause(
@@ -28,6 +29,7 @@ JOB = (
         """,
         waits=r"""(?:loss|grad.norm)['"]?[:= ] *(?:tensor\(|np\.float\d+\()?-?nan\b|loss['"]?[:= ] *-?inf\b""",
         words=r"\bNaNs?\b|\b(?:non-?|not )finite\b",
+        own=r"log-probs are NaN|computed NaN logits",
         explains=("cuda_error", "unknown"),
     ),
     Cause(
@@ -42,8 +44,8 @@ JOB = (
             max_token_len must be greater than the sequence length|(?:prompt|input) is too long
             max_(?:new_)?tokens must be at least \d, got -
         """,
-        guesses=r"relax: error: .*prompts are over the limit",
         words=r"\btoo long\b|context (?:length|window)|max_(?:model|seq|prompt|context)_len",
+        own=r"prompts are over the limit|is longer than the model's context",
         explains=("unknown", "cuda_error", "shape_mismatch"),
         often_benign=True,
     ),
@@ -66,6 +68,7 @@ JOB = (
         """,
         guesses=r"^AssertionError[^@]* @ [^@]*assert [^@]*\.(?:shape|size\()|^\S*Error[^@]*torch\.Size\(",
         words=r"\bshapes?\b|\bdimensions?\b|\bsize of\b|expected size|length.*(?:!=|mismatch|not match)",
+        own=r"but the model's is|lacks? (?:the tensor|\d+ (?:tensors|of its weights))|^Check which model file",
         often_benign=True,
     ),
     Cause(
@@ -85,9 +88,13 @@ JOB = (
         """,
         guesses=r"""
             ^AssertionError[^@]* @ [^@]*(?:os\.path\.(?:exists|isdir|isfile)|\.exists\(\)|\.is_(?:dir|file)\(\))
-            relax: error: .*(?:there is no (?:Python |such )?(?:file|folder)|storage that every node mounts)
         """,
         words=r"local directory|\bno (?:such|checkpoint)\b",
+        own=r"""
+            there is no (?:Python |such )?(?:file|folder)|\bcannot see |holds no (?:checkpoint|tokenizer)
+            lacks its weights
+            is not a folder, and could not be downloaded|no such file
+        """,
         often_benign=True,
     ),
     Cause(
@@ -108,10 +115,12 @@ JOB = (
             ^[^@]* @ [^@]*(?:/datasets?/|datasets?\.py|utils/data\.py|/data_utils|/pandas/io/|chat_template)
             ^[^@]* @ [^@]*<template>|not implemented for data_source
             DecodeError.* @ .*(?:dataset|/data\.py|read_file|load_data|jsonl)
-            relax: error: (?:[^:]*\.(?:jsonl?|[ct]sv|parquet|txt)(?:\.gz)?[,: ]|[^:]*, (?:line|row) \d+|a row's )
-            relax: error: .*(?:--(?:input|label)-key|are not those that the checkpoint was trained on)
         """,
         words=r"\bdata ?sets?\b|\bcolumns?\b|\bparquet\b|\bjsonl\b",
+        own=r"""
+            ^[^:]*\.(?:jsonl?|[ct]sv|parquet|txt)(?:\.gz)?[,: ]|^[^:]*, (?:line|row) \d+|^a row's |the first row's is
+            are not those that the checkpoint was trained on
+        """,
         often_benign=True,
     ),
     Cause(
@@ -134,22 +143,22 @@ JOB = (
             ^AssertionError[^@]* @ [^@]*assert [^@]*(?:batch_size|parallel_size|world_size|num_layers|\blr|_steps)
             ^\S*(?:Value|Assertion|NotImplemented)Error[^@]*(?: --[a-z]|batch.size|parallel|mutually exclusive)
             Error: (?:Unknown|Unsupported|Invalid) \w+[ _](?:type|mode|estimator|backend|strategy)
-            relax: error: .*\B--[a-z]
         """,
         words=r"\bconfig|not compatible with|must be (?:set|specified|one of)|only supports?\b|requires? setting",
+        own=r"^--[a-z]|parallel layout does not fit|^there is no (?:flag|setting|data)\b",
         often_benign=True,
     ),
     Cause(
         "user_code_error",
         "Python code raised, most often a reward function, a tool or a hook, or because of a value that one returned. "
         "The context shows where. `relax check` with the same flags calls the reward without starting a job.",
-        symptoms=r"relax: error: (?:the reward failed|cannot use the reward)",
         guesses=r"""
             ^(?:Type|Attribute|Name|UnboundLocal|Index|Key|ZeroDivision|Syntax|Indentation|Recursion|Overflow)Error
             ^ValueError: (?:could not convert|invalid literal|(?:too many|not enough) values|math domain|.*empty seq)
             ^re\.(?:error|PatternError)|^json\.decoder\.|^StopIteration
             @ .*(?:reward|grader|scorer|compute_score|custom|/user_|/my_|/tools?/|/recipes?/|plugin)
         """,
+        own=r"^the reward failed|^cannot use the reward|^the filter \S+ (?:raised|returned)",
         explains=("nccl_error", "native_crash"),
     ),
 )
