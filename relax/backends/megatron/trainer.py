@@ -25,7 +25,7 @@ from relax.backends.megatron.offload import Parked
 from relax.backends.megatron.optimizer import Kind, Optimizer
 from relax.backends.megatron.process import building_on, join, select_device
 from relax.backends.megatron.replay import with_checked_routes
-from relax.backends.megatron.weights import Weights
+from relax.backends.megatron.weights import Weights, writing_together
 from relax.backends.models import load_config, model_folder
 from relax.backends.protocols import Rank, Update
 from relax.config.settings import Settings
@@ -166,15 +166,18 @@ class MegatronTrainer:
         for kind in kinds if dtype == torch.float32 else ["master", *kinds]:
             state = functools.partial(self._own_state, kind)
             self._weights.write(folder / "optimizer" / kind, state, torch.float32)
-        if dist.get_rank() == 0:
-            config = copy.deepcopy(self._hf_config)
-            config.dtype = dtype
-            config.save_pretrained(folder / "model")
-            if (generation := self._folder / "generation_config.json").exists():
-                (folder / "model" / generation.name).write_bytes(generation.read_bytes())
-            stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
-            (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
-        dist.barrier()
+        with writing_together(folder):
+            if dist.get_rank() == 0:
+                self._describe(folder)
+
+    def _describe(self, folder: Path) -> None:
+        config = copy.deepcopy(self._hf_config)
+        config.dtype = self._policy.config.params_dtype
+        config.save_pretrained(folder / "model")
+        if (generation := self._folder / "generation_config.json").exists():
+            (folder / "model" / generation.name).write_bytes(generation.read_bytes())
+        stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
+        (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
 
     def load(self, folder: Path) -> None:
         steps = _saved_steps(folder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -103,7 +104,6 @@ class Weights:
         names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
         names = names if len(shards) > 1 else ["model.safetensors"]
         rank, ranks = dist.get_rank(), dist.get_world_size()
-        folder.mkdir(parents=True, exist_ok=True)
         for first in range(0, len(shards), ranks):
             held: dict[str, torch.Tensor] = {}
             for writer, shard in enumerate(shards[first : first + ranks]):
@@ -111,15 +111,19 @@ class Weights:
                     tensor = self.gather(whole, contribution, dtype)
                     if writer == rank:
                         held |= {name: tensor[index].to("cpu", copy=True) for name, index in whole.on_disk().items()}
-            if held:
-                save_file(held, folder / names[first + rank], metadata={"format": "pt"})
-        if rank == 0 and len(shards) > 1:
+            with writing_together(folder):
+                if held:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    save_file(held, folder / names[first + rank], metadata={"format": "pt"})
+        if len(shards) > 1:
             size = sum(math.prod(whole.shape) for whole in self.wholes) * dtype.itemsize
             places = {
                 name: file for file, shard in zip(names, shards, strict=True) for w in shard for name in w.on_disk()
             }
             index = {"metadata": {"total_size": size}, "weight_map": places}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            with writing_together(folder):
+                if rank == 0:
+                    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
     def _shards(self, dtype: torch.dtype) -> list[list[Whole]]:
         shards: list[list[Whole]] = []
@@ -132,6 +136,19 @@ class Weights:
             shards[-1].append(whole)
             used += size
         return shards
+
+
+@contextlib.contextmanager
+def writing_together(folder: Path) -> Iterator[None]:
+    """Collective. If one rank cannot write, all of them raise, and none is left waiting in the next collective."""
+    failure, failures = None, [None] * dist.get_world_size()
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        failure = f"rank {dist.get_rank()} cannot write to {folder}: {error}"
+    dist.all_gather_object(failures, failure)
+    if first := next(filter(None, failures), None):
+        raise OSError(first)
 
 
 class _TensorFiles:

@@ -122,3 +122,11 @@ def gpu_bytes(trainer):
     import torch
 
     return torch.cuda.memory_allocated()
+
+
+def fail_to_save_then_go_on(trainer, folder):
+    use_small_shards(trainer)
+    try:
+        trainer.save(folder)
+    except OSError as error:
+        return str(error), weights(trainer)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from relax.config.settings import Settings
-from tests.backends.megatron.expected import assert_trains_alike, distance, from_transformers, run, updates
-from tests.backends.megatron.ranks import gpu_bytes, layout, weights
-from tests.backends.torch.helpers import random_batch
+from tests.backends.megatron.expected import TRAINING, assert_trains_alike, distance, from_transformers, run, updates
+from tests.backends.megatron.ranks import calls, gpu_bytes, layout, weights
+from tests.backends.torch.helpers import make_trainer, random_batch
 
 pytestmark = pytest.mark.gpu
 
@@ -42,12 +42,15 @@ def test_float32_over_nccl_agrees_with_the_cpu(models, case):
 
 @pytest.mark.parametrize("implementation", ["local", "transformer_engine"])
 @pytest.mark.parametrize("case", CASES)
-def test_bfloat16_agrees_within_its_precision(models, case, implementation):
+def test_bfloat16_is_about_as_near_to_float32_as_the_torch_trainers(models, case, implementation):
     name, options = CASES[case]
-    steps, _ = from_transformers(models(name))
-    for results in run(models(name), updates(random_batch()), dtype="bfloat16", **on_gpus(options, implementation)):
-        for update, (_, norm, log_probs, _, change) in zip(results, steps, strict=True):
-            assert np.abs(np.concatenate(update.log_probs) - log_probs).mean() < 0.05
+    ranks = run(models(name), updates(random_batch()), dtype="bfloat16", **on_gpus(options, implementation))
+    peer = calls(make_trainer(models(name), dtype="bfloat16", **TRAINING), updates(random_batch()))
+    exact, _ = from_transformers(models(name))
+    for results in ranks:
+        for update, other, (_, norm, log_probs, _, change) in zip(results, peer, exact, strict=True):
+            ours, theirs = (np.abs(np.concatenate(u.log_probs) - log_probs).mean() for u in (update, other))
+            assert ours < 2 * theirs
             np.testing.assert_allclose([update.grad_norm, update.weight_update_ratio], [norm, change], rtol=0.1)
 
 

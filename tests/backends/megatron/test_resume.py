@@ -4,8 +4,8 @@ import pytest
 
 from relax.errors import UsageError
 from tests.backends.megatron.expected import distance, from_transformers, run, updates
-from tests.backends.megatron.ranks import layout, weights
-from tests.backends.torch.helpers import random_batch
+from tests.backends.megatron.ranks import fail_to_save_then_go_on, layout, on_ranks, weights
+from tests.backends.torch.helpers import random_batch, stock_model
 
 
 @pytest.mark.parametrize(
@@ -53,3 +53,12 @@ def test_a_checkpoint_that_cannot_be_read_is_refused(models, tmp_path, stamp, me
         (tmp_path / "optimizer" / "megatron.json").write_text(stamp)
     with pytest.raises(UsageError, match=message):
         run(models("llama"), [("load", tmp_path)])
+
+
+def test_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_them_in_step(models, tmp_path):
+    for count in range(2, 10):
+        (tmp_path / "model" / f"model-00002-of-{count:05d}.safetensors").mkdir(parents=True)
+    expected = {name: parameter.detach() for name, parameter in stock_model(models("llama")).named_parameters()}
+    for message, found in on_ranks(fail_to_save_then_go_on, tmp_path, hf_checkpoint=models("llama"), **layout(tp=2)):
+        assert message.startswith(f"rank 1 cannot write to {tmp_path / 'model'}")
+        assert distance(found, expected) == 0
