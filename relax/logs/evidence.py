@@ -91,6 +91,9 @@ class Evidence:
             # Nothing new explains it, so the job may have taken one more step after the blow.
             older = (f for f in self._findings if f.weight == Weight.SIGN and f.steps_after == 1)
             best = next((f for f in older if not f.cause.often_benign), best)
+        if best is None or best.weight == Weight.CASCADE:
+            older = (f for f in self._findings if f.weight >= Weight.GUESS and f.steps_after)
+            best = next(older, best)
         if best is None:
             return None
         # Ray reports a lost node or a kill for memory only after the survivors have noticed it.
@@ -130,7 +133,7 @@ class Evidence:
         if event == "started":
             self.forget()
         elif event == "moved on":
-            self._findings = [f for f in self._findings if f.weight != Weight.WAIT or f.cause.name == "nan_loss"]
+            self._findings = [f for f in self._findings if not _is_wait_for_a_start(f)]
         elif self.outcome != "failed":
             self.outcome = event
 
@@ -139,6 +142,10 @@ class Evidence:
         kind = (finding.cause, finding.weight, finding.raised, finding.ends_driver, 0)
         if sum((f.cause, f.weight, f.raised, f.ends_driver, f.steps_after) == kind for f in self._findings) < _PER_KIND:
             self._findings.append(finding)
+
+
+def _is_wait_for_a_start(finding: Finding) -> bool:
+    return finding.cause.name in ("insufficient_resources", "unreachable_address") and not finding.raised
 
 
 def _can_explain(finding: Finding) -> bool:

@@ -1,6 +1,7 @@
 """Reads a log from a file or from standard input."""
 
 import gzip
+import logging
 import os
 import sys
 import time
@@ -12,6 +13,8 @@ from typing import cast
 
 from relax.errors import UsageError
 from relax.logs.blocks import BLOCK
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 
@@ -32,6 +35,8 @@ def read_log(name: str, *, follow: bool = False) -> Iterator[bytes]:
 
 def _chunks(file: BufferedReader) -> Iterator[bytes]:
     source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    if not source.peek(1):
+        logger.warning("The log is empty.")
     while chunk := source.read1(BLOCK):
         yield chunk
 

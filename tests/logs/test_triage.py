@@ -72,6 +72,7 @@ def test_prefixes(prefix):
         ("WARNING: Connection refused, retrying\n" + traceback(OOM), "cuda_oom"),
         # An asynchronous trainer takes one more step on what it has.
         (by("A pid=1", traceback(OOM)) + steps(5) + TIMEOUT + DRIVER_DIES, "cuda_oom"),
+        (by("A pid=1", traceback("TypeError: x")) + steps(5, 6) + DRIVER_DIES, "user_code_error"),
         # Ray's CLI repeats the last lines, and Ray's summaries of repeats come late.
         (by("A pid=1", traceback(OOM)) + FAILED + steps(1, 2, 3, 4, 5), "cuda_oom"),
         (steps(1) + traceback(OOM) + "(T pid=1) step 2: loss 0.1 [repeated 7x across cluster]\n", "cuda_oom"),
@@ -107,6 +108,7 @@ def test_the_first_cause_is_told_from_what_surrounds_it(log, cause):
         "2026-01-01 10:00:00,100 - sandbox - INFO - finished with ZeroDivisionError: division by zero\n",
         "[2026-01-01 10:00:00] [WARNING] [x.py:1:f] Connection refused\n",
         "2026-01-01 10:00:00.100 | WARNING  | pkg.mod:run:12 - Address already in use\n",
+        "Health check: Connection refused\nThe server is fired up and ready to roll!\n",
         "Port 30000 is already in use, trying another\n",
         "Exception ignored in: <function Pool.__del__ at 0x7f>\n" + traceback("AttributeError: no 'x'"),
         by("A pid=1", "WARNING: the tool failed, continuing\n" + traceback("ConnectionRefusedError: [Errno 111]")),
