@@ -1,0 +1,108 @@
+"""The settings of the shrunken job."""
+
+from pathlib import Path
+from typing import Any
+
+from relax.config.asynchrony import FaultSettings
+from relax.config.core import CheckpointSettings
+from relax.config.doctor import DoctorSettings
+from relax.config.megatron import MegatronSettings
+from relax.config.megatron_shape import ShapeSettings
+from relax.config.recording import RecordingSettings
+from relax.config.settings import Settings
+from relax.config.sglang import SGLangSettings
+from relax.preflight.layout import Layout
+
+SAVED_STEP, LAST_STEP = 2, 3
+PROMPTS, RESPONSES, RESPONSE_TOKENS = 4, 4, 16
+LEARNING_RATE = 1e-3
+"""High enough that an engine which missed one update is far out."""
+RANKS_WORTH_REPLICATING = 2
+"""Each rank is a process that takes seconds to start, so a larger layout is rehearsed without data parallelism."""
+
+PARALLEL_SIZES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
+# Whole sections go back to their defaults, so that a tracker or a folder which is added later stays untouched too.
+SECTIONS_RESET = (CheckpointSettings, RecordingSettings, SGLangSettings, ShapeSettings, FaultSettings, DoctorSettings)
+ALSO_RESET = (
+    "ref_load",
+    "colocate",
+    "rollout_num_gpus_per_engine",
+    "cpu_threads",
+    "engine_max_cache_gb",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "recompute_num_layers",
+    "log_probs_max_tokens_per_gpu",
+    "lr_warmup_iters",
+    "min_lr",
+    "weight_decay",  # It would move weights that no gradient reaches.
+    "dynamic_sampling_filter_path",  # `Scoring` calls it, and overrules it.
+)
+
+
+def data_parallel_size(settings: MegatronSettings, ranks: int) -> int:
+    sizes = settings.tensor_model_parallel_size, settings.pipeline_model_parallel_size, settings.context_parallel_size
+    return ranks // (sizes[0] * sizes[1] * sizes[2])
+
+
+def _placement(job: Settings, layout: Layout, cap: int, keep_engine: bool) -> dict[str, Any]:
+    sizes = {name: min(size, cap) for name in PARALLEL_SIZES if (size := getattr(job, name))}
+    capped = job.model_copy(update=sizes)
+    ranks = capped.model_parallel_ranks
+    replicated = data_parallel_size(job, layout.ranks) > 1 and data_parallel_size(capped, ranks) == 1
+    if replicated and cap > 1 and ranks <= max(cap, RANKS_WORTH_REPLICATING):
+        ranks *= 2
+    apart = layout.gpus > 0 and not layout.colocate  # Such a job broadcasts its weights.
+    return sizes | {
+        "resource": {"actor": (ranks, 0), "rollout": (1, 0)},
+        "ray_address": "local",
+        "rollout_backend": job.rollout_backend if keep_engine else "torch",
+        "sglang_python": job.sglang_python,
+        "weight_sync": "collective" if apart and job.weight_sync == "auto" else job.weight_sync,
+    }
+
+
+def _sizes(job: Settings, longest_prompt: int) -> dict[str, Any]:
+    prompts, responses = min(job.rollout_batch_size, PROMPTS), min(job.n_samples_per_prompt, RESPONSES)
+    tokens, samples = min(job.rollout_max_response_len, RESPONSE_TOKENS), prompts * responses
+    return {
+        "num_rollout": LAST_STEP,
+        "rollout_batch_size": prompts,
+        "n_samples_per_prompt": responses,
+        "global_batch_size": samples // 2 if job.updates_per_step > 1 and samples % 2 == 0 else samples,
+        "over_sampling_batch_size": prompts + ((job.over_sampling_batch_size or 0) > job.rollout_batch_size),
+        "rollout_max_response_len": tokens,
+        "max_tokens_per_gpu": min(job.max_tokens_per_gpu, 2 * (longest_prompt + tokens)),  # Several passes an update.
+        "n_samples_per_eval_prompt": min(job.n_samples_per_eval_prompt, 2),
+        "eval_max_response_len": tokens,
+        "eval_interval": 0 if job.eval_interval == 0 else None,
+    }
+
+
+def shrink_settings(
+    job: Settings, layout: Layout, folder: Path, longest_prompt: int, cap: int, keep_engine: bool
+) -> Settings:
+    reset = {*ALSO_RESET, *(name for section in SECTIONS_RESET for name in section.model_fields)}
+    kept = {name: getattr(job, name) for name in job.model_fields_set - reset}
+    ours = {
+        "hf_checkpoint": str(folder / "model"),
+        "run_dir": str(folder / "run"),
+        "save_interval": SAVED_STEP,
+        "record_samples": "all",
+        "dtype": "float32",
+        "lr": LEARNING_RATE,
+        "rm_workers": 1,
+        # A fault that a long run would ride out is what a rehearsal is there to show.
+        "rm_max_fault_share": kept.get("rm_max_fault_share", 0),
+        "max_restarts": 0,
+        "max_engine_replacements": 0,
+        "startup_timeout": 600,
+        "stall_timeout": 600,
+    }
+    return Settings(**kept | _placement(job, layout, cap, keep_engine) | _sizes(job, longest_prompt) | ours)

@@ -1,0 +1,3 @@
+from tests.preflight.commands import relax
+
+__all__ = ["relax"]
