@@ -55,9 +55,9 @@ def transformer_config(settings: Settings, hf_config: PreTrainedConfig, device: 
             "recompute_num_layers": settings.recompute_num_layers,
         }
     elif settings.recompute == "selective":
-        # Megatron can recompute `moe_act` only in a grouped product.
-        grouped = engine and settings.moe_grouped_gemm and model.experts
-        options["recompute_modules"] = [name for name in settings.recompute_modules if name != "moe_act" or grouped]
+        # Megatron recomputes these two only with Transformer Engine, and the second only in a grouped product.
+        possible = {"layernorm": engine, "moe_act": engine and settings.moe_grouped_gemm and model.experts}
+        options["recompute_modules"] = [name for name in settings.recompute_modules if possible.get(name, True)]
     if model.experts:
         options |= {
             "num_moe_experts": model.experts,
@@ -147,6 +147,9 @@ class Model(core.GPTModel):
             position_embedding_type="rope",
         )
         self.to(device)
+        if config.recompute_method == "uniform":  # Megatron overruns the stage unless the runs divide its layers.
+            lengths = range(1, config.recompute_num_layers + 1)
+            config.recompute_num_layers = max(length for length in lengths if len(self.decoder.layers) % length == 0)
         self.shape, self.device = shape, torch.device(device)
         self.temperature = settings.rollout_temperature
         self.frequencies = _rotary(hf_config, shape.head_dim)[0].repeat(2).to(device)

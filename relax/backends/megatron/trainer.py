@@ -233,5 +233,5 @@ def _saved_steps(folder: Path) -> int:
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{file} is damaged: {error!r}") from None
     if version != CHECKPOINT_FORMAT:
-        raise UsageError(f"{file} has format {version}, and this version of Relax reads {CHECKPOINT_FORMAT}.")
+        raise UsageError(f"{file} has format {version!r}, and this version of Relax reads {CHECKPOINT_FORMAT}.")
     return steps

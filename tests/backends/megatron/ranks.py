@@ -83,7 +83,7 @@ def layout(tp=1, pp=1, cp=1, ep=1, etp=None, **others):
 
 
 def weights(trainer):
-    return {name: tensor.to("cpu", copy=True) for name, tensor in trainer.named_weights()}
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in trainer.named_weights()}
 
 
 def calls(trainer, steps):

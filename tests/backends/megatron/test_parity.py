@@ -6,6 +6,7 @@ from tests.backends.megatron.expected import assert_trains_alike
 from tests.backends.megatron.ranks import layout
 
 FULL = {"recompute_granularity": "full"}
+SELECTIVE = {"recompute_activations": True, "recompute_modules": ["core_attn", "layernorm", "mlp", "moe_act"]}
 CASES = {
     "one-rank": ("llama", layout()),
     "tp2": ("llama", layout(tp=2)),
@@ -14,9 +15,9 @@ CASES = {
     "cp2": ("llama", layout(cp=2)),
     "ep2": ("moe", layout(ep=2)),
     "tp2-sequence-parallel-odd-vocabulary": ("qwen2", layout(tp=2, sequence_parallel=True, **FULL)),
-    "tp2-qk-norm-selective-recompute": ("qwen3", layout(tp=2, recompute_activations=True, micro_batch_size=2)),
+    "tp2-qk-norm-selective-recompute": ("qwen3", layout(tp=2, micro_batch_size=2, **SELECTIVE)),
     "pp2-uneven-offloaded": ("qwen3", layout(pp=2, decoder_last_pipeline_num_layers=1, optimizer_cpu_offload=True)),
-    "pp2-dp2-tied": ("llama", layout(pp=2, ranks=4, **FULL)),
+    "pp2-dp2-tied": ("llama", layout(pp=2, ranks=4, recompute_num_layers=2, **FULL)),
     "tp2-cp2-sequence-parallel": ("qwen3", layout(tp=2, cp=2, sequence_parallel=True, max_tokens_per_gpu=60)),
     "experts-split-by-tp": ("moe", layout(tp=2)),
     "experts-copied-across-tp": ("moe", layout(tp=2, etp=1)),
