@@ -78,7 +78,9 @@ class Rehearsal:
 
     def _run(self) -> Report:
         plan, small = self.plan, self.plan.settings
-        answers = try_answers(small, plan.prompts, plan.task.tokenizer)
+        # A reward may penalise a response for nearing the limit, which these answers would exceed.
+        limit = {"rollout_max_response_len": self._job.settings.rollout_max_response_len}
+        answers = try_answers(small.model_copy(update=limit), plan.prompts, plan.task.tokenizer)
         if small.eval_rm_type:
             for prompts in plan.held_out.values():
                 try_answers(small.for_evaluation(), prompts, plan.task.tokenizer)

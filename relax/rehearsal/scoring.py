@@ -40,7 +40,7 @@ def _group(index: int, prompt: Prompt, responses: list[str], tokenizer: Any) -> 
 
 def try_answers(small: Settings, prompts: Iterable[Prompt], tokenizer: Any) -> tuple[float, float] | None:
     """The best reward for stating a row's label, and the best for not answering, each as a mean over a few rows."""
-    groups = []
+    groups: list[Group] = []
     for prompt in itertools.islice(prompts, 4):
         label = prompt.label[0] if isinstance(prompt.label, list) and prompt.label else prompt.label
         for response in [*(form.format(42 if label in (None, "") else label) for form in ANSWERS), "I cannot say."]:
@@ -52,7 +52,8 @@ def try_answers(small: Settings, prompts: Iterable[Prompt], tokenizer: Any) -> t
             raise type(error)(f"on made-up answers to the job's prompts, {error}") from None
     rewards, forms = [group[0].reward for group in groups], len(ANSWERS) + 1
     scored = [reward for reward in rewards if reward is not None]
-    if len(scored) < len(rewards) or all(group[0].label is None for group in groups):
+    # A reward that sees a whole group may rank its responses, and these are all the same.
+    if len(scored) < len(rewards) or small.group_rm or all(group[0].label is None for group in groups):
         return None
     rows = [scored[start : start + forms] for start in range(0, len(scored), forms)]
     return sum(max(row[:-1]) for row in rows) / len(rows), sum(row[-1] for row in rows) / len(rows)

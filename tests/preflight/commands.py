@@ -1,6 +1,7 @@
 """Runs `relax` in this process, in an empty folder, where nothing can start Ray."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,9 @@ def relax(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("relax.preflight.plan.local_gpus", lambda: 0)
     monkeypatch.setattr("relax.jobs.private.private_cluster", lambda _: pytest.fail("Ray was started"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    logger = logging.getLogger("relax")
+    for name in ("handlers", "propagate"):  # Put back afterwards: `main` points the logger at this test's stderr.
+        monkeypatch.setattr(logger, name, getattr(logger, name))
     return Relax(capsys)
 
 
