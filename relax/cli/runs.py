@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from relax.config.flags import Parser
 from relax.doctor import Diagnosis, diagnose
 from relax.errors import UsageError, suggestion
 from relax.record import Run, summary
@@ -40,14 +41,8 @@ _SHOWN = (
 _SEARCH_DEPTH = 3
 
 
-def command(name: str, description: str, *examples: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        prog=f"relax {name}",
-        description=description,
-        epilog="examples:\n" + "\n".join(f"  relax {name} {example}" for example in examples),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+def command(name: str, description: str, *examples: str) -> Parser:
+    return Parser(f"relax {name}", description, "\n".join(f"relax {name} {example}".strip() for example in examples))
 
 
 def print_json(value: Any) -> None:

@@ -99,13 +99,20 @@ def _parting(metric: str, steps: Column, x: Column, y: Column) -> Parting | None
         whole = len(steps) // block * block
         steps = steps[:whole:block]
         x, y = (values[:whole].reshape(-1, block).mean(axis=1) for values in (x, y))
-    window = max(3, len(steps) // 20) | 1
+    # A short window sees a brief gap, and a long one a faint gap.
+    windows = sorted({max(3, len(steps) // share) | 1 for share in (20, 4)})
+    return next(filter(None, (_parting_over(window, metric, steps, x, y) for window in windows)), None)
+
+
+def _parting_over(window: int, metric: str, steps: Column, x: Column, y: Column) -> Parting | None:
     gap, level_x, level_y = (np.median(sliding_window_view(values, window), axis=1) for values in (y - x, x, y))
     # Noise grows and shrinks with a metric's level, so it is measured nearby, as well as over the whole run.
     # Second differences leave a trend out of it; their median is 1.65 standard deviations.
     bends = np.abs(np.diff(y - x, 2)) / 1.65
     noise = np.maximum(np.median(sliding_window_view(bends, window - 2), axis=1), np.median(bends))
     worth = np.maximum(0.05 * np.maximum(abs(level_x), abs(level_y)), 0.15 * min(np.ptp(level_x), np.ptp(level_y)))
+    if metric.startswith("logprob_gap"):  # Rounding alone moves these manyfold.
+        worth = np.maximum(worth, 1e-4)
     apart = abs(gap) > np.maximum(5 * noise / np.sqrt(window), worth)
     stay = min(window, len(apart))
     lasting = np.flatnonzero(abs(sliding_window_view(apart * np.sign(gap), stay).sum(axis=1)) == stay)

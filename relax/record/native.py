@@ -26,7 +26,7 @@ class NativeSource:
 
     def status(self) -> str:
         held = lock.is_held(self.path)  # Asked first: a run writes its status and then lets go.
-        status = str((layout.read_manifest(self.path) or {}).get("status", "running" if held else "unknown"))
+        status = str((layout.read_manifest(self.path) or {}).get("status") or ("running" if held else "unknown"))
         return "died" if status == "running" and not held else status
 
     def steps(self) -> list[Row]:

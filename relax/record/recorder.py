@@ -90,6 +90,11 @@ class Recorder:
     def _begin(self, settings: Mapping[str, Any] | None, resume_step: int | None) -> None:
         earlier = layout.read_manifest(self.run_dir) or {}
         used = [name for name in layout.JOURNALS if _has_content(self.run_dir / name)]
+        if not (self.run_dir / layout.MANIFEST).exists():
+            if used:
+                raise UsageError(f"{self.run_dir / used[0]} is not part of a Relax run. Choose another run directory.")
+            if (given := self.run_dir / layout.SETTINGS).exists():  # The user's own, and about to be replaced.
+                given.replace(self.run_dir / "settings.given.yaml")
         if resume_step is None and layout.METRICS in used:
             raise UsageError(
                 f"{self.run_dir} already holds a recording. Give resume_step (0 starts again), or another directory."

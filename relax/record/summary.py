@@ -90,7 +90,10 @@ def time_spent(run: Run) -> TimeSpent | None:
 
 def event_details(event: Row) -> str:
     details = {name: value for name, value in event.items() if name not in ("timestamp", "kind", "step")}
-    return ", ".join(f"{one_line(name)}: {one_line(value, 300)}" for name, value in details.items())
+    return ", ".join(
+        f"{one_line(name)}: {number(value) if isinstance(value, float) else one_line(value, 300)}"
+        for name, value in details.items()
+    )
 
 
 def sample_facts(sample: Row) -> list[str]:

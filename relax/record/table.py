@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -54,7 +54,7 @@ def table_of(rows: list[Row]) -> pa.Table:
     return pa.table(columns or {"step": pa.array([], pa.int64())})
 
 
-def _fits_float(value: object) -> bool:
+def _fits_float(value: object) -> TypeGuard[float]:
     return isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024)
 
 
@@ -67,7 +67,8 @@ def arrays_of(table: pa.Table) -> Arrays:
         shown &= steps <= np.minimum.accumulate(limits[::-1])[::-1]
     numbers = np.unique(steps[shown])
     place = np.searchsorted(numbers, steps)
-    columns, vectors = {}, {}
+    columns: dict[str, Column] = {}
+    vectors: dict[str, Column] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         if _is_numeric(column.type):
             values = _floats(column)

@@ -128,7 +128,7 @@ def test_odd_runs_give_a_partial_answer(relax, tmp_path, command, values):
 
 @pytest.mark.parametrize("command", ["metrics", "ls", "show", "samples", "diff", "report"])
 def test_help_has_an_example_and_a_missing_run_is_named(relax, command):
-    assert f"examples:\n  relax {command}" in relax(command, "--help").out
+    assert f"example:\n  relax {command}" in relax(command, "--help").out
     assert "nowhere is not a" in relax(command, "nowhere", *(["runs/a"] if command == "diff" else []), status=2).err
 
 

@@ -58,6 +58,12 @@ def test_runs_on_one_seed_part_at_the_exact_step_and_a_slower_host_does_not_hide
     assert comparison.first_difference == comparison.parted_at == 41
 
 
+def test_a_faint_gap_that_lasts_is_a_parting(record):
+    faults = np.random.default_rng(0).binomial(32, 0.1, 60) / 32
+    comparison = compare(record({"reward_fault_frac": np.zeros(60)}), record({"reward_fault_frac": faults}))
+    assert comparison.parted_at <= 3
+
+
 def test_short_runs_say_what_could_not_be_compared(record):
     a = record({"loss": [1, 2, 3], "kl_mean": [0, 0, 0]}, {"lr": 1, "run_dir": "a", "engine": {"x": 1}, "seed": 1})
     b = record({"loss": [1, np.nan, np.inf, 4]}, {"lr": 2, "run_dir": "b", "engine": {"x": 1, "y": 2}, "seed": 1})

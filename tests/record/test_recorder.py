@@ -88,6 +88,17 @@ def test_a_used_directory_is_not_mixed_into_by_accident(tmp_path):
     Recorder(tmp_path, resume_step=1).close()
 
 
+def test_files_that_are_not_ours_are_not_lost(tmp_path):
+    (tmp_path / "settings.yaml").write_text("lr: 1  # mine")
+    (tmp_path / "events.jsonl").write_text("mine")
+    with pytest.raises(UsageError, match=r"events\.jsonl is not part of a Relax run"):
+        Recorder(tmp_path, resume_step=0)
+    assert (tmp_path / "events.jsonl").read_text() == "mine"
+    (tmp_path / "events.jsonl").unlink()
+    Recorder(tmp_path, resume_step=0).close()
+    assert (tmp_path / "settings.given.yaml").read_text() == "lr: 1  # mine"
+
+
 WRITER = """
 import os, sys, time
 from relax.record import Recorder

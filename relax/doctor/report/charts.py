@@ -88,6 +88,8 @@ def draw(metric: str, steps: Column, column: Column, x: Axis) -> Chart | None:
 
 def _value_axis(values: Column) -> Axis:
     low, high = float(values.min()), float(values.max())
+    if low == high == 0:
+        return Axis(-0.08, 1.08)
     if low > 0 and high > 50 * np.median(values):  # A blow-up would flatten everything before it.
         return Axis(math.log10(low) - 0.1, math.log10(high) + 0.1, logarithmic=True)
     margin = (

@@ -7,6 +7,7 @@ in, and could hold secrets.
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from relax.record.sinks.base import RunInfo, Sink
 
@@ -35,7 +36,7 @@ class WandbSink(_Tracker):
         mode: str | None = None,
     ) -> None:
         super().__init__(project, run_name)
-        self._options = {"group": group, "entity": team, "mode": mode}
+        self._options: dict[str, Any] = {"group": group, "entity": team, "mode": mode}
 
     def open(self, run: RunInfo) -> str | None:
         import wandb
