@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from relax.logs import quotes
+from relax.logs import quotes, skim
 from relax.logs.blocks import Blocks
 from relax.logs.findings import Weight, Writer, is_innocent
 from relax.logs.lines import Line, parse_all
@@ -50,10 +50,13 @@ class Filter:
         self._writers: dict[str, Writer] = {}
         self._held: dict[str, list[str]] = {}
         self._number = 0
+        self._alert_until = 0  # Up to this line, even noise is read: it ends an open message or sample.
 
     def read(self, raw: bytes) -> Iterator[str]:
         """What to print for one line of the log."""
         self._number += 1
+        if self._is_plain_noise(raw):
+            return
         lines = [line for line in parse_all(raw, whole=True) if line.body.strip() or line.logged]
         for index, line in enumerate(lines):
             overwritten = index + 1 < len(lines) and _BAR.search(line.body) is not None
@@ -64,12 +67,21 @@ class Filter:
             yield from held
         self._held.clear()
 
+    def _is_plain_noise(self, raw: bytes) -> bool:
+        """Most lines are, and taking them apart would cost ten times as much as this."""
+        if self._view.grep or self._view.keep or self._number <= self._alert_until or b"\r" in raw[:-1]:
+            return False
+        return _NOISE.find(raw) >= 0 and _ERROR.find(raw) < 0 and skim.next_notable(raw, 0) < 0
+
     def _choose(self, line: Line, overwritten: bool) -> Iterator[str]:
         view = self._view
         step = step_in(line) is not None
         sample = _SAMPLE(line.body) and quotes.starts_quote(line)
         error, quoted = self._judge(line, step)
-        if line.writer in self._held and not (quoted and self._writers[line.writer].quote.since is not None):
+        writer = self._writers[line.writer]
+        if writer.quote.since is not None or (writer.last and writer.last.raised):
+            self._alert_until = self._number + 40
+        if line.writer in self._held and not (quoted and writer.quote.since is not None):
             yield from self._held.pop(line.writer)
         wanted = any(pattern.search(line.text) for pattern in (*view.grep, *view.keep))
         dropped = overwritten or any(pattern.search(line.text) for pattern in view.drop)
@@ -79,7 +91,7 @@ class Filter:
             shown = (view.errors and error and not quoted) or ((wanted or (view.progress and step)) and not dropped)
         if shown:
             yield line.text
-        elif view.errors and error and self._writers[line.writer].quote.since not in (None, self._number):
+        elif view.errors and error and writer.quote.since not in (None, self._number):
             # It seems to be a model's words. It is printed after all unless the sample turns out to have an end.
             held = self._held.setdefault(line.writer, [])
             held += [line.text][: _MOST_HELD - len(held)]
