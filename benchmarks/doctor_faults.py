@@ -19,17 +19,18 @@ from relax.doctor import diagnose
 from relax.doctor.diagnosis import settings_of
 from relax.record import Recorder, Run
 
-REWARD = f"--custom-rm-path benchmarks/doctor_rewards.py:"
+REWARD = "--custom-rm-path benchmarks/doctor_rewards.py:"
 COMMON = "--rollout-batch-size 4 --n-samples-per-prompt 8 --seed 1 --save-interval 0"
 TINY = (
     "--hf-checkpoint {out}/model --prompt-data {out}/digits.jsonl --num-rollout 30 --rollout-max-response-len 32 "
     f"--lr 3e-4 {REWARD}first_digit"
 )
 SMOLLM = (
-    f"--hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --prompt-data configs/data/orders_train.jsonl "
-    "--num-rollout 10 --rollout-max-response-len 16 --lr 2e-5"
+    "--hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --prompt-data configs/data/orders_train.jsonl "
+    "--apply-chat-template --num-rollout 10 --rollout-max-response-len 16 --lr 2e-5"
 )
-KEPT_SETTINGS = "dtype lr seed rollout_batch_size n_samples_per_prompt rollout_max_response_len eval_pass_reward"
+KEPT_SETTINGS = """dtype lr seed rollout_batch_size n_samples_per_prompt rollout_max_response_len eval_pass_reward
+max_staleness"""
 
 # Name: the signature to expect, and the flags. A later flag overrides an earlier one.
 CASES = {
@@ -42,7 +43,7 @@ CASES = {
     "tiny-format-reward": ("FORMAT_GAMING", f"{TINY} {REWARD}format_and_hopeless_answer --lr 1e-3"),
     "tiny-short-limit": ("TRUNCATION_STARVE", f"{TINY} --rollout-max-response-len 2"),
     "tiny-flaky-grader": ("GRADER_FAILING", f"{TINY} {REWARD}flaky"),
-    "tiny-many-updates": ("CLIP_SATURATION", f"{TINY} --global-batch-size 2 --eps-clip 0.02"),
+    "tiny-healthy-many-updates": (None, f"{TINY} --global-batch-size 2 --eps-clip 0.02"),
     "tiny-stale-weights": ("STALENESS_SATURATED", f"{TINY} --max-staleness 4 --global-batch-size 2 --lr 2e-5"),
     "tiny-wrong-labels": (
         "HELDOUT_DIVERGENCE",

@@ -25,4 +25,5 @@ fi
 
 echo "Installing Relax and its dependencies into .venv. The first time, this takes a few minutes." >&2
 .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[$extras]" >&2
+.venv/bin/python -m compileall -q relax
 touch "$stamp"

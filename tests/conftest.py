@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 
@@ -15,3 +17,13 @@ def tiny_model(tmp_path_factory):
     from tests.tiny import save_tiny_model
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(autouse=True)
+def _restore_logging():
+    """`main` takes over the `relax` logger, which would hide later tests' records from `caplog`."""
+    logger = logging.getLogger("relax")
+    before = logger.handlers[:], logger.propagate, logger.level
+    yield
+    logger.handlers, logger.propagate = before[:2]
+    logger.setLevel(before[2])

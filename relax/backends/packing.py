@@ -27,7 +27,7 @@ class Pack:
 
     @classmethod
     def of(cls, sequences: Sequence[Ints]) -> "Pack":
-        paths = [np.empty(0, np.int64)] * len(sequences)
+        paths: list[Ints] = [np.empty(0, np.int64)] * len(sequences)
         tails, size, previous = [], 0, 0
         for index, shared in _in_prefix_order(sequences):
             added = len(sequences[index]) - shared
@@ -47,7 +47,8 @@ class Pack:
 def _in_prefix_order(sequences: Sequence[Ints]) -> list[tuple[int, int]]:
     """Each sequence's index, and the length of the prefix that it shares with the one before it."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(np.int32).tobytes())
-    result, previous = [], np.empty(0, np.int64)
+    result = []
+    previous: Ints = np.empty(0, np.int64)
     for index in order:
         current = sequences[index]
         length = min(len(previous), len(current))

@@ -1,13 +1,13 @@
 """Dispatches to a command. Only that command's module is imported, so the light ones start at once."""
 
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from relax import __version__
 from relax.errors import RelaxError, UsageError, suggestion
+from relax.process import prepare_process
 
 # Command: (module in relax.cli, summary). The module has a function of the command's name, from arguments to status.
 COMMANDS = {
@@ -43,21 +43,13 @@ def usage() -> str:
     return f"usage: relax COMMAND [ARGUMENTS]\n\n{commands}\n\nrelax COMMAND --help describes a command."
 
 
-def log_to_stderr() -> None:
-    """Sends the messages of the `relax` loggers to stderr, as plain lines."""
-    logger = logging.getLogger("relax")
-    logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-
-
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in ("-h", "--help", "--version"):
         print(f"relax {__version__}" if name == "--version" else usage())
         return 0
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}.{suggestion(name, COMMANDS)} See relax --help.")
-    log_to_stderr()
+    prepare_process()
     module = importlib.import_module(f"relax.cli.{COMMANDS[name][0]}")
     status: int = getattr(module, name)(arguments)
     sys.stdout.flush()

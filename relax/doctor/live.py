@@ -47,8 +47,10 @@ class LiveDoctor:
 
     @property
     def earliest_onset(self) -> int | None:
-        """The first step that a current warning or critical finding concerns."""
-        return min((finding.first_step for finding in self.findings if finding.severity != "info"), default=None)
+        """The earliest onset of a critical finding; failing that, of a warning that a checkpoint could precede."""
+        critical = [f.first_step for f in self.findings if f.severity == "critical"]
+        warnings = [f.first_step for f in self.findings if f.severity == "warning" and f.first_step > 1]
+        return min(critical or warnings, default=None)
 
     def preload(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Takes the rows from before a resume. They alone never halt the run."""

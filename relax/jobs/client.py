@@ -25,6 +25,7 @@ class JobState:
     entrypoint: str = ""
     driver_id: str | None = None  # Set once the job has connected to Ray.
     node_id: str | None = None  # Where its log is. None until it has started, or if it was not submitted.
+    agent_url: str | None = None  # Of Ray's agent on that node.
     started: float = 0  # Unix seconds, on the cluster's clock.
     finished: float = 0
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -41,6 +42,7 @@ class JobState:
             entrypoint=job.get("entrypoint") or "",
             driver_id=job.get("job_id"),
             node_id=job.get("driver_node_id"),
+            agent_url=job.get("driver_agent_http_address"),
             started=(job.get("start_time") or 0) / 1000,
             finished=(job.get("end_time") or 0) / 1000,
             metadata=job.get("metadata") or {},
@@ -83,8 +85,13 @@ class Cluster:
                 self._ray_version = self._version()
             except Refused:
                 raise refusal from None
-        # Jobs then share our files and our Python.
-        self.is_local = self._head is not None and all(_is_ours(node.ip) for node in self._head.nodes())
+        ips = {node.ip for node in self._head.nodes()} if self._head else set()
+        host = self._head.host if self._head else ""
+        # Jobs then share our files and our Python. A tunnel's near end is ours too, but has no Ray beside it.
+        self.is_local = bool(ips) and all(map(_is_ours, [host, *ips])) and processes.has_ray_node()
+        # The nodes' own addresses mean the same here as they do there.
+        named = {ip for ip in network.resolve(host) if not network.is_loopback(ip)} if ips else set()
+        self.is_direct = self.is_local or not ips.isdisjoint(named)
 
     def _version(self) -> str:
         try:
@@ -93,13 +100,13 @@ class Cluster:
             raise RelaxError(f"what answers at {self.url} is not a Ray dashboard.") from None
 
     @property
-    def headers(self) -> dict[str, str]:
+    def _headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
     def _request(self, method: str, path: str) -> Any:
         """The JSON of the answer; None if there is no such thing."""
         try:
-            response = self._session.request(method, self.url + path, headers=self.headers, timeout=(10, 60))
+            response = self._session.request(method, self.url + path, headers=self._headers, timeout=(10, 60))
             if response.status_code in (401, 403):
                 raise head.refusal(self.address, self.token)
             if response.status_code >= 500:
@@ -109,6 +116,13 @@ class Cluster:
             return response.json() if response.ok else None
         except requests.RequestException:
             raise Unreachable(f"no Ray dashboard answers at {self.url}.") from None
+
+    def download(
+        self, url: str, query: dict[str, str] | None = None, headers: dict[str, str] | None = None
+    ) -> requests.Response:
+        """Starts a GET to one of the cluster's servers. The caller closes the response."""
+        headers = self._headers | (headers or {})
+        return self._session.get(url, params=query, headers=headers, stream=True, timeout=(5, 60))
 
     def check_versions(self) -> None:
         if self._head:

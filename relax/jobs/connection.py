@@ -8,8 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-
-import psutil
+from typing import Any
 
 from relax.errors import RelaxError, UsageError
 from relax.jobs import auth, network, ownership, private, processes
@@ -51,7 +50,7 @@ def _existing_cluster(address: str) -> Iterator[tuple[str, str | None]]:
     head = Head(address)
     head.check_versions()
     nodes = [node.ip for node in head.nodes()]
-    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+    if not processes.has_ray_node():
         raise UsageError(f"this machine is not a node of the cluster at {head.address}. Use `relax submit` from here.")
     # Ray replaces a loopback address by a guess at this machine's own, where the head may not listen.
     own = next((ip for ip in nodes if ip in network.own_addresses()), head.host)
@@ -72,6 +71,7 @@ def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
             ray.init(address, runtime_env=dict(runtime_env) or None, logging_level=logging.WARNING)
         except ConnectionError as error:
             raise RelaxError(f"could not join the Ray cluster at {address}: {error.__cause__ or error}") from None
+        _print_own_workers_only()
         yield
     finally:
         ray.shutdown()
@@ -79,3 +79,22 @@ def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
             serve._set_global_client(None)  # It would go on calling the last cluster's controller.
         if threading.current_thread() is threading.main_thread() and on_sigterm is not None:
             signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _print_own_workers_only() -> None:
+    """Serve makes a driver print the output of every job on the cluster, so a neighbour's fault would seem ours."""
+    import ray
+    from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
+
+    job = ray.get_runtime_context().get_job_id()
+
+    def is_ours(output: dict[str, Any]) -> bool:
+        kind, _, rest = (output.get("actor_name") or "").partition(":")
+        if kind == "ServeReplica":  # Replicas run under the job that started Serve, whoever deployed them.
+            return ownership.owner_of_name(rest.partition(":")[0]) == job
+        return not output.get("job") or output["job"] == job
+
+    dispatcher.handlers = [
+        (name, lambda output, show=show: show(output) if is_ours(output) else None)
+        for name, show in dispatcher.handlers
+    ]

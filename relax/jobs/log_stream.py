@@ -1,16 +1,16 @@
 """A job's log, as the bytes that it wrote.
 
-Ray's job API reads logs as text, and fails at the first byte that is not UTF-8. Its state API serves the file itself,
-always from the start, so after a reconnection we drop as many bytes as we already have.
+We poll the file from a byte offset, so a dropped connection loses and repeats nothing. Ray's two ways of following a
+log are both unfit. The job API reads text, and fails at the first byte that is not UTF-8. A stream from the state API
+is never released once its file stops growing, and a hundred of those lock everyone out of that API.
 """
 
-import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from urllib.parse import quote
 
-import aiohttp
+import requests
 
 from relax.errors import RelaxError
 from relax.jobs.client import Cluster, JobState
@@ -18,82 +18,81 @@ from relax.jobs.head import Unreachable
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 1.0
+POLL_SECONDS = 0.5
 RECONNECT_SECONDS = 600
 LOCAL_RECONNECT_SECONDS = 10  # There is no network to come back: the cluster is gone.
-SILENCE_SECONDS = 300  # A connection can die without a sign, so a silent one is replaced.
+REFETCH_BYTES_PER_SECOND = 500_000
 LONGEST_HELD_LINE = 1 << 20
 
 
-def _download(cluster: Cluster, job: JobState, *, live: bool) -> Generator[bytes, None, None]:
-    """The file from its start, with b"" for each second of silence. A live download has no end."""
-    url = f"{cluster.url}/api/v0/logs/{'stream' if live else 'file'}"
-    query = {"node_id": job.node_id or "", "filename": f"job-driver-{job.id}.log", "lines": "-1", "timeout": "3600"}
+class _Reader:
+    def __init__(self, cluster: Cluster, offset: int) -> None:
+        self.cluster, self.offset = cluster, offset
+        # The agent on the job's node serves a range of the file. The dashboard, all that a tunnel reaches, only all.
+        self.ranges = cluster.is_direct
 
-    async def connect() -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(headers=cluster.headers, timeout=aiohttp.ClientTimeout(sock_connect=10))
+    def _open(self, job: JobState) -> requests.Response:
+        name = f"job-driver-{job.id}.log"
+        if self.ranges and job.agent_url:
+            try:
+                wanted = {"Range": f"bytes={self.offset}-"}
+                response = self.cluster.download(f"{job.agent_url}/logs/{quote(name)}", headers=wanted)
+                if response.status_code in (206, 416):
+                    return response
+                response.close()
+            except requests.RequestException:
+                self.ranges = self.offset > 0  # If it has never answered, a firewall is in the way.
+        query = {"node_id": job.node_id or "", "filename": name, "lines": "-1", "timeout": "3600"}
+        return self.cluster.download(f"{self.cluster.url}/api/v0/logs/file", query=query)
 
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
-        session = loop.run_until_complete(connect())
+    def news(self, job: JobState) -> Iterator[bytes]:
+        """What the file has gained."""
         try:
-            response = loop.run_until_complete(asyncio.wait_for(session.get(url, params=query), 60))
-            if response.status != 200:
-                reason = loop.run_until_complete(response.text()).strip().rpartition("\n")[2]
-                raise Unreachable(f"the cluster at {cluster.address} cannot serve the log of job {job.id}: {reason}")
-            heard = time.monotonic()
-            while not response.content.at_eof():
-                try:
-                    chunk = loop.run_until_complete(asyncio.wait_for(response.content.readany(), POLL_SECONDS))
-                    heard = time.monotonic()
-                except TimeoutError:
-                    if time.monotonic() - heard > SILENCE_SECONDS:
-                        if live:
-                            return
-                        raise
-                    chunk = b""
-                yield chunk
-        except (aiohttp.ClientError, OSError):
-            raise Unreachable(f"the connection to {cluster.url} broke.") from None
-        finally:
-            loop.run_until_complete(session.close())
+            with self._open(job) as response:
+                if response.status_code == 416:
+                    return
+                if not response.ok:
+                    reason = response.text.strip().rpartition("\n")[2]
+                    raise Unreachable(f"the cluster at {self.cluster.address} cannot serve it: {reason}")
+                known = 0 if response.status_code == 206 else self.offset
+                for chunk in response.iter_content(1 << 18):
+                    new, known = chunk[known:], max(known - len(chunk), 0)
+                    self.offset += len(new)
+                    if new:
+                        yield new
+        except requests.RequestException:
+            raise Unreachable(f"the connection to {self.cluster.url} broke.") from None
+
+    def pause(self) -> float:
+        """Seconds until it is fair to ask again."""
+        return 0 if self.ranges else min(self.offset / REFETCH_BYTES_PER_SECOND, 60)
 
 
 def raw_log(cluster: Cluster, job_id: str, *, follow: bool, skip: int = 0) -> Iterator[bytes]:
-    """The log after its first `skip` bytes. With `follow`, until the job ends, with b"" while it is silent."""
+    """The log after its first `skip` bytes. With `follow`, until the job ends, with b"" between looks at it."""
     patience = RECONNECT_SECONDS if follow and not cluster.is_local else LOCAL_RECONNECT_SECONDS
-    lost_at = None
+    reader = _Reader(cluster, skip)
+    due, lost_at, warned = 0.0, None, False
     while True:
         try:
-            job = cluster.job(job_id)
-            live = follow and not job.ended
-            if job.node_id is not None:
-                position, checked = 0, time.monotonic()
-                with contextlib.closing(_download(cluster, job, live=live)) as chunks:
-                    for chunk in chunks:
-                        new = chunk[max(skip - position, 0) :]
-                        position += len(chunk)
-                        skip += len(new)
-                        if position >= skip:
-                            lost_at = None
-                        if new or (live and not chunk):
-                            yield new
-                        if live and time.monotonic() - checked >= POLL_SECONDS:
-                            if cluster.job(job_id).ended:
-                                break  # Only the finished file says where the log ends.
-                            checked = time.monotonic()
-            if not live:
+            job = cluster.job(job_id)  # Asked first, so that the log of an ended job is read in full.
+            last = job.ended or not follow
+            if job.node_id and (last or time.monotonic() >= due):
+                yield from reader.news(job)
+                due = time.monotonic() + reader.pause()
+            if last:
                 return
-            time.sleep(POLL_SECONDS / 4)
-            if job.node_id is None:
-                yield b""
+            lost_at, warned = None, False
+            yield b""
         except Unreachable as error:
             lost_at = lost_at or time.monotonic()
             waited = time.monotonic() - lost_at
             if waited > patience:
                 raise RelaxError(f"gave up on the log of job {job_id} after {waited:.0f} s: {error}") from None
-            if 2 <= waited < 2 + POLL_SECONDS:
+            if waited > 2 and not warned:
                 log.warning("Lost contact with the cluster. Trying again for up to %d s.", patience)
-            time.sleep(POLL_SECONDS)
+                warned = True
+        time.sleep(POLL_SECONDS)
 
 
 def whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -112,6 +111,6 @@ def whole_lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
 def job_log(address: str | None, job_id: str, *, follow: bool) -> Iterator[bytes]:
     """A job's log in whole lines, none lost or repeated if the connection drops.
 
-    With `follow`, it ends when the job does, and yields b"" about once a second while the job is silent.
+    With `follow`, it ends when the job does, and yields b"" twice a second while the job is silent.
     """
     return whole_lines(raw_log(Cluster(address), job_id, follow=follow))

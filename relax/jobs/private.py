@@ -20,6 +20,8 @@ SETTINGS = {
     # Ray would start an idle worker for each core. Our actors have their own environment, so cannot use them.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Ray lowers its workers' priority to protect its own processes, which starves training on a busy laptop.
+    "RAY_worker_niceness": "0",
     # There is no dashboard to read these.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

@@ -64,6 +64,11 @@ def variables(values: Mapping[str, str | None]) -> Iterator[None]:
         set_variables(before)
 
 
+def has_ray_node() -> bool:
+    """Whether this machine runs a node of any cluster."""
+    return any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"]))
+
+
 def is_alive(process: psutil.Process) -> bool:
     """A zombie counts as gone: in a container, nothing may ever collect it."""
     try:

@@ -151,7 +151,7 @@ def _cluster(address: str | None) -> Iterator[Cluster]:
         yield cluster
     finally:
         if started:
-            time.sleep(2 * POLL_SECONDS)  # The copy of the last log is still being finished.
+            time.sleep(4 * POLL_SECONDS)  # The copy of the last log is still being finished.
             local.down()
         else:
             cleanup.clean_if_needed(cluster)

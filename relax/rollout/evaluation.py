@@ -18,7 +18,7 @@ async def evaluate(
     sets: dict[str, PromptSet], episodes: Episodes, score: Score, settings: Settings
 ) -> dict[str, float]:
     """Metrics named `eval.SET.METRIC`. Every evaluation uses the same seeds, so two differ only by their weights."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, prompts in sets.items():
         groups: list[Group] = []
         remaining = iter(prompts)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from relax.algorithms.advantages import all_equal
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 from relax.rewards.importing import import_function
@@ -33,7 +34,7 @@ def load_filter(settings: Settings) -> Filter:
         scored = trainable(group)
         if not scored:
             return "no sample could be trained on"
-        if built_in and np.allclose([sample.reward for sample in scored], scored[0].reward or 0, rtol=1e-6, atol=0):
+        if built_in and all_equal(np.array([sample.reward for sample in scored])):
             return f"every reward was {scored[0].reward:g}"
         if not function:
             return None

@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,22 +22,22 @@ from relax.backends.protocols import Completion, Rank, Request
 from relax.config.settings import Settings
 from relax.errors import RelaxError
 from relax.jobs.diagnostics import enable_in_train_actor
+from relax.process import prepare_process
 from relax.rollout.episodes import response_text
 from relax.sample import Batch, Lesson
 
 if TYPE_CHECKING:
     from relax.backends.sync import Parcel, Receiver, Sender
+    from relax.backends.sync.lending import Lender
 
 logger = logging.getLogger(__name__)
 
 STACKS_SIGNAL = signal.SIGUSR2
 
 
-def _prepare_process() -> None:
+def _prepare_actor() -> None:
     faulthandler.register(STACKS_SIGNAL, file=2)  # A signal gets through even while a stuck call holds the GIL.
-    ours = logging.getLogger("relax")
-    ours.handlers, ours.propagate = [logging.StreamHandler(sys.stderr)], False
-    ours.setLevel(logging.INFO)
+    prepare_process()
 
 
 def _has_gpu(role: str) -> bool:
@@ -61,11 +60,11 @@ def free_port() -> int:
 
 class TrainerActor:
     def __init__(self, settings: Settings) -> None:
-        _prepare_process()
+        _prepare_actor()
         enable_in_train_actor()
         self._settings = settings
         self._last: tuple[int, Lesson] | None = None
-        self._sender: tuple[list[str], Sender] | None = None
+        self._sender: tuple[list[str], Sender | Lender] | None = None
 
     def introduce(self) -> tuple[int, int]:
         """This process's id, and a free port on its node."""
@@ -94,8 +93,6 @@ class TrainerActor:
 
     def send_weights(self, engines: dict[str, tuple[Any, Receiver]], scratch: Path) -> str | None:
         """Every rank gathers, and the first sends. Returns what went wrong on the engines' side, if anything."""
-        from relax.backends.sync import make_sender
-
         weights = self._trainer.named_weights()
 
         def deliver(parcels: list[Parcel]) -> Callable[[], object]:
@@ -107,11 +104,7 @@ class TrainerActor:
             if self._rank.rank == 0:
                 if not self._sender or self._sender[0] != list(engines):
                     self._close_sender()
-                    receivers, address = [receiver for _, receiver in engines.values()], self._rank.master_address
-                    sender = make_sender(
-                        self._settings, receivers, device=self._rank.device, address=address, scratch=scratch
-                    )
-                    self._sender = list(engines), sender
+                    self._sender = list(engines), self._make_sender([r for _, r in engines.values()], scratch)
                 self._sender[1].send(weights, deliver)
         except Exception as error:
             self._close_sender()
@@ -120,6 +113,15 @@ class TrainerActor:
             for _ in weights:
                 pass
         return None
+
+    def _make_sender(self, receivers: list[Receiver], scratch: Path) -> Sender | Lender:
+        from relax.backends.sync import make_sender
+        from relax.backends.sync.lending import Lender, can_lend
+
+        device, address = self._rank.device, self._rank.master_address
+        if can_lend(self._settings, receivers, device):
+            return Lender(receivers)
+        return make_sender(self._settings, receivers, device=device, address=address, scratch=scratch)
 
     def _close_sender(self) -> None:
         if self._sender:
@@ -138,7 +140,7 @@ class TrainerActor:
 
 class EngineActor:
     def __init__(self, settings: Settings) -> None:
-        _prepare_process()
+        _prepare_actor()
         self._settings = settings
 
     async def introduce(self) -> int:

@@ -187,8 +187,7 @@ class Engines:
         self._newcomers.append(member)
         async with self.weights_steady:
             members, self._newcomers = self._newcomers, []
-            if members and (self._version or self._settings.sglang_urls):
-                await self._send_weights(members)
+            await self._send_weights(members)  # At version 0 too, so that a blocked transport fails at the start.
             for joined in (m for m in members if not m.fault):
                 self._serving[joined.name] = joined
                 self._recorder.log_event(

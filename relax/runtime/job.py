@@ -135,7 +135,7 @@ async def _attempt(
         async def start_fronts() -> None:
             if not fronts.ready.is_set():
                 await in_background(fronts.deploy)
-                recorder.log_event("routes", **fronts.urls)
+                recorder.log_event("routes", None, **fronts.urls)
                 fronts.ready.set()
 
         async def supervise() -> None:

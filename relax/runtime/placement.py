@@ -136,7 +136,7 @@ class Placer:
         """A node's cores, split among the processes that compute at once. Without staleness, the roles take turns."""
         if self._settings.cpu_threads or (self._private and os.environ.get("OMP_NUM_THREADS", "").isdigit()):
             return self._settings.cpu_threads or int(os.environ["OMP_NUM_THREADS"])
-        resources = next((node["Resources"] for node in live_nodes() if node["NodeID"] == seat.node), {})
+        resources = {node["NodeID"]: node["Resources"] for node in live_nodes()}.get(seat.node, {})
         cores = int(resources.get("CPU", 1))
         if self._private:
             cores = min(cores, psutil.cpu_count(logical=False) or cores)

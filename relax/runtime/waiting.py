@@ -68,7 +68,9 @@ async def briefly(call: Awaitable[Any], seconds: float) -> None:
 def explain(error: BaseException) -> str:
     """Our own message as it is; for anything else, its last line and then the remote traceback."""
     if not isinstance(error, RayTaskError):
-        return " ".join(str(error).split("\n")[:8]).strip() or type(error).__name__
+        # Ray indents the ids of a dead actor, and follows the reason with a list of guesses.
+        text = " ".join(line for line in str(error).splitlines() if not line.startswith("\t"))
+        return text.partition(" There are some potential root causes")[0].strip() or type(error).__name__
     if isinstance(error.cause, RelaxError):
         return str(error.cause)
     # Ray derives the error's class from its cause's, and for a native exception that loses the attribute.

@@ -143,3 +143,10 @@ def test_an_automatic_dtype_is_the_one_that_the_trainer_started_with(tmp_path):
         for step in range(1, 9):
             recorder.log_step(step, {"logprob_gap_mean": 0.01})
     assert list(alarms(diagnose(Run.open(tmp_path)).findings)) == ["LOGPROB_DRIFT"]
+
+
+def test_a_model_that_starts_out_rambling_is_given_time(tmp_path):
+    stuck = rows_of(truncation_rate=[0.85] * 20, reward_mean=[0.1] * 20)
+    assert live_alarms(stuck[:12]) == {}
+    assert list(live_alarms(stuck)) == ["TRUNCATION_STARVE"]
+    assert live_alarms(rows_of(truncation_rate=[0.85] * 20, reward_mean=np.linspace(0.1, 0.4, 20))) == {}

@@ -78,3 +78,10 @@ def test_a_long_run_takes_no_more_memory_and_keeps_its_onset():
     tracemalloc.stop()
     assert held < 60_000  # The new values alone would take 160,000 bytes.
     assert abs(doctor.earliest_onset - 5001) <= 2
+
+
+def test_a_warning_from_the_first_step_does_not_hide_a_later_onset():
+    doctor = LiveDoctor({})
+    doctor.preload(row | {"truncation_rate": 1.0} for row in COLLAPSE)
+    assert [(f.severity, f.first_step) for f in doctor.findings] == [("critical", 21), ("warning", 1)]
+    assert doctor.earliest_onset == 21

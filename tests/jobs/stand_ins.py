@@ -23,6 +23,7 @@ def serve_hello(name, port, variables=None):
 
     @serve.deployment(ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": variables or {}}})
     def hello():
+        print(f"hello from {name}")
         return os.environ["HOME"]
 
     serve.start(http_options={"port": int(port)})
@@ -37,6 +38,7 @@ def start_engines():
     @ray.remote(num_cpus=0, runtime_env={"env_vars": ownership.owner_environment()})
     class Engine:
         def start(self):
+            print("engine of", os.environ["RELAX_OWNER"])
             diagnostics.enable_in_train_actor()
             server = "import ray, time; ray._raylet.setproctitle('sglang::scheduler'); time.sleep(3600)"
             return subprocess.Popen(["setsid", "--fork", sys.executable, "-c", server]).wait()

@@ -145,6 +145,12 @@ def test_after_kill_9_the_next_submit_removes_what_was_ours_and_nothing_else(lap
         dumps = [line for line in victim_log.read_text().splitlines() if "Timeout (0:00:01)!" in line]
         assert dumps and all("(Engine pid=" in line for line in dumps)
 
+        for url in (strangers_url, victim["url"]):
+            urllib.request.urlopen(url)
+        until(lambda: f"hello from {victim['app']}" in victim_log.read_text())
+        assert "hello from relax-rollout\n" not in victim_log.read_text()
+        assert victim_log.read_text().count("engine of") == 1
+
         os.kill(victim["pid"], signal.SIGKILL)
         until(lambda: "failed" in victim_log.read_text().splitlines()[-1])
         listed = laptop.run("relax", "cleanup", "--dry-run").stdout

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -34,6 +35,11 @@ def tiny_flags(model, folder, reward="gated"):
     ]
 
 
+def as_in_a_terminal():
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs inherit it ignored.
+
+
 class Job:
     def __init__(self, model, folder, flags, reward="gated"):
         self.folder, self.run_dir = folder, folder / "run"
@@ -43,7 +49,7 @@ class Job:
     def start(self, *more, prefix=(), env=None):
         with (self.folder / "log").open("a") as log:
             command = [*prefix, sys.executable, "-m", "relax", "train", *self.arguments, *more]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env, preexec_fn=as_in_a_terminal)
         return self
 
     def __enter__(self):

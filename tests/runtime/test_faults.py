@@ -28,7 +28,7 @@ HANG = """
 import sys, time
 
 def hung_disk(event, arguments):
-    if event == "open" and ".unfinished" in str(arguments[0]):
+    if event == "open" and ".unfinished/model" in str(arguments[0]):
         time.sleep(1000)
 
 sys.addaudithook(hung_disk)
@@ -99,7 +99,8 @@ def test_a_run_outlives_its_engine_its_fronts_and_its_trainer(tiny_model, tmp_pa
     with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 5 --engine-timeout 10").allow(1).start() as job:
         for step, number in ((1, signal.SIGKILL), (2, signal.SIGSTOP)):
             job.reach(step)
-            job.signal(job.events("engine_started")[-1]["pid"], number)
+            engine = job.until(lambda step=step: job.events("engine_started")[step - 1 :])[0]
+            job.signal(engine["pid"], number)
         job.reach(3)
         job.signal(replica(job, "Router"), signal.SIGKILL)
         job.signal(replica(job, "TrainerFront"), signal.SIGKILL)
@@ -115,16 +116,24 @@ def test_a_run_outlives_its_engine_its_fronts_and_its_trainer(tiny_model, tmp_pa
     assert not job.survivors()
 
 
-def test_engines_come_and_go_and_sigterm_saves(tiny_model, tmp_path):
-    with Job(tiny_model, tmp_path, "--num-rollout 99 --fully-async").allow(1).start() as job:
+def test_engines_come_freeze_in_mid_request_and_go_and_sigterm_saves(tiny_model, tmp_path):
+    flags = "--num-rollout 99 --rollout-max-response-len 400 --lr 1e-5 --engine-timeout 10"
+    with Job(tiny_model, tmp_path, flags).allow(1).start() as job:
         job.reach(1)
         assert relax("scale", job.run_dir, 2).returncode == 0
         actor = psutil.Process(job.until(lambda: job.events("engine_started")[1:])[0]["pid"])
-        job.reach(3)
         with open(actor.environ()["RAY_AUTH_TOKEN_PATH"]) as file:  # noqa: PTH123
             headers = {"Authorization": f"Bearer {file.read().strip()}"}
         route = job.events("routes")[0]["rollout"] + "/engines"
-        assert len(requests.get(route, headers=headers, timeout=60).json()["engines"]) == 2
+
+        def busy():
+            return [e for e in requests.get(route, headers=headers, timeout=60).json()["engines"] if e["load"]]
+
+        job.allow(2).until(lambda: len(busy()) == 2, pause=0)
+        job.signal(actor.pid, signal.SIGSTOP)
+        job.reach(3)
+        assert job.steps()[2]["generation_time_s"] > 5  # The step waited, and its requests were sent again.
+        job.until(lambda: job.events("engine_started")[2:])
         assert requests.post(route, json={"count": 1}, headers=headers, timeout=60).json() == {"requested": 1}
         job.until(lambda: job.events("engine_removed"))
         job.reach(5)
@@ -132,7 +141,8 @@ def test_engines_come_and_go_and_sigterm_saves(tiny_model, tmp_path):
         job.process.terminate()
         assert job.process.wait(60) == 143, job.log
     assert [path.name for path in (job.run_dir / "checkpoints").iterdir()] == ["step-000005"]
-    assert not job.events("engine_lost")
+    assert [event["slot"] for event in job.events("engine_lost")] == [1]
+    assert max(row["logprob_gap_max"] for row in job.steps()) < 1e-3
     assert not job.survivors()
     assert relax("scale", job.run_dir, 2).returncode == 2
 

@@ -26,7 +26,7 @@ class Client:
         self.url = url.rstrip("/")
         self._key = key
 
-    async def get(self, path: str, timeout: float = 60) -> Any:
+    async def get(self, path: str, timeout: float = DEADLINE_SECONDS) -> Any:
         return await self._call("GET", path, None, timeout)
 
     async def post(self, path: str, timeout: float | None = DEADLINE_SECONDS, **body: Any) -> Any:
@@ -42,7 +42,7 @@ class Client:
             ) as response:
                 content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            reason = str(error) or f"no answer in {timeout:g} s"
+            reason = str(error) or "it timed out"
             message = f"The SGLang server at {self.url} did not answer {path}: {reason}"
             raise UnreachableError(message) from None
         if response.status in (401, 403):

@@ -98,7 +98,7 @@ class Attached:
 
     async def open(self) -> dict[str, Any]:
         try:
-            model, info = await self.client.get("/model_info"), await self.client.get("/server_info")
+            model, info = await self.client.get("/model_info", timeout=30), await self.client.get("/server_info")
         except (UnreachableError, RefusedError) as error:
             raise UsageError(f"--sglang-urls: {error}") from None
         if problem := self._problem(model, info):

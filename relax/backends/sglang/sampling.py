@@ -78,38 +78,32 @@ class Call:
                         await self._client.post("/abort_request", rid=request_id)
 
     async def _complete(self, request: Request, served: Served) -> list[Completion]:
-        responses = [Response(seed) for seed in request.seeds]
+        prompt, responses = [int(token) for token in request.tokens], [Response(seed) for seed in request.seeds]
         try:
+            if len(responses) > 1 and len(prompt) <= served.longest_prompt:
+                # Copies of a prompt that arrive together are each computed in full, unless it is already cached.
+                await self._post([prompt], [{"max_new_tokens": 0}])
             # The server also stops at the model's own end tokens, and for an abort that was meant for another call.
             while not self.aborted.is_set() and (unfinished := [r for r in responses if r.finish == "abort"]):
-                await self._extend(request, unfinished, served)
+                await self._extend(prompt, request.sampling, unfinished, served)
         except Exception:
             self.aborted.set()
             raise
         return [response.completion(served.version) for response in responses]
 
-    async def _extend(self, request: Request, responses: list[Response], served: Served) -> None:
-        prompt, sampling = [int(token) for token in request.tokens], request.sampling
+    async def _extend(self, prompt: list[int], sampling: Sampling, responses: list[Response], served: Served) -> None:
         most = min(sampling.max_new_tokens, served.longest_sequence - len(prompt))
         for response in responses:
             if len(response.tokens) >= most or len(prompt) + len(response.tokens) > served.longest_prompt:
                 response.finish = "length"
         if not (responses := [response for response in responses if response.finish == "abort"]):
             return
-        ids = [uuid.uuid4().hex for _ in responses]
-        self._request_ids.update(ids)
-        try:
-            answers = await self._client.post(
-                "/generate",
-                timeout=None,
-                rid=ids,
-                input_ids=[prompt + response.tokens for response in responses],
-                sampling_params=[_parameters(sampling, most - len(r.tokens), r.seed) for r in responses],
-                return_logprob=True,
-                return_routed_experts=served.expert_shape is not None,
-            )
-        finally:
-            self._request_ids.difference_update(ids)
+        answers = await self._post(
+            [prompt + response.tokens for response in responses],
+            [_parameters(sampling, most - len(response.tokens), response.seed) for response in responses],
+            return_logprob=True,
+            return_routed_experts=served.expert_shape is not None,
+        )
         for response, answer in zip(responses, answers, strict=True):
             served.confirm(answer["meta_info"]["weight_version"], self._client.url)
             _append(response, answer["meta_info"], len(prompt), served)
@@ -118,6 +112,16 @@ class Call:
                 response.finish = "stop"
             elif len(response.tokens) >= most or answer["meta_info"]["finish_reason"]["type"] == "length":
                 response.finish = "length"
+
+    async def _post(self, inputs: list[list[int]], parameters: list[dict[str, Any]], **options: bool) -> Any:
+        ids = [uuid.uuid4().hex for _ in inputs]
+        self._request_ids.update(ids)
+        try:
+            return await self._client.post(
+                "/generate", timeout=None, rid=ids, input_ids=inputs, sampling_params=parameters, **options
+            )
+        finally:
+            self._request_ids.difference_update(ids)
 
 
 def _parameters(sampling: Sampling, max_new_tokens: int, seed: int) -> dict[str, Any]:

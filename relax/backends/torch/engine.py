@@ -6,20 +6,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from relax.backends.protocols import Completion, Request, Sampling
+from relax.backends.sync import Parcel
+from relax.backends.sync.lending import Loan, return_freed_memory
 from relax.backends.torch.decoding import Decoder, PackedDecoder, PlainDecoder, Row
 from relax.backends.torch.network import Network, load_model
+from relax.backends.torch.products import speed_up_small_products
 from relax.backends.torch.sampling import sample
 from relax.config.settings import Settings
 from relax.errors import RelaxError
-
-if TYPE_CHECKING:
-    from relax.backends.sync import Parcel
 
 DEFAULT_CPU_CACHE_GB = 4
 GPU_CACHE_SHARE = 0.7
@@ -58,6 +58,8 @@ class TorchEngine:
         dtype = getattr(torch, settings.dtype_on(self._device.type))
         self.model = load_model(settings.hf_checkpoint, settings, dtype).to(self._device).requires_grad_(False)
         self._parameters = dict(self.model.named_parameters())
+        if torch.backends.mkl.is_available():
+            speed_up_small_products(self.model)
         network = Network(self.model, settings, "engine")
         self._decoder: Decoder = PlainDecoder(network)
         if network.fast:
@@ -69,7 +71,7 @@ class TorchEngine:
         self._calls: dict[asyncio.Future[None], list[Row]] = {}
         self._aborted: list[Row] = []
         self._pump: asyncio.Task[None] | None = None
-        self._paused = False
+        self._paused = self._borrowing = False
         self._loaded: set[str] = set()
 
     def _cache_bytes(self) -> float:
@@ -173,14 +175,20 @@ class TorchEngine:
         if self._pump:
             await asyncio.shield(self._pump)
 
-    async def load_weights(self, parcel: "Parcel") -> None:
+    async def load_weights(self, parcel: Parcel) -> None:
         def load() -> None:
             for name, tensor in parcel.tensors(str(self._device)):
                 target = self._parameters.get(name)
                 if target is None or target.shape != tensor.shape:
                     raise RelaxError(f"size mismatch: the engine has no weight {name} of shape {tuple(tensor.shape)}.")
-                target.copy_(tensor)
+                if isinstance(parcel, Loan):
+                    target.data = tensor
+                else:
+                    target.copy_(tensor)
                 self._loaded.add(name)
+            if isinstance(parcel, Loan) and not self._borrowing:
+                self._borrowing = True
+                return_freed_memory()
 
         await self._on_thread(load)
 

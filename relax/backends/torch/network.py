@@ -47,6 +47,9 @@ def load_model(name: str, settings: Settings, dtype: torch.dtype) -> Any:
     )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(f"the model {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    for parameter in model.parameters():
+        if parameter.data_ptr() % 64:  # As it lay in its file. Rounding can depend on alignment, and resumes are exact.
+            parameter.data = parameter.data.clone()
     # Dropout stays off in training too: the trainer must score tokens as the engine sampled them.
     return model.eval()
 

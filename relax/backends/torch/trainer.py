@@ -67,7 +67,7 @@ class TorchTrainer:
         return Update(total, norm, [log_probs[i] for i in order], [entropies[i] for i in order], ratio)
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, parameter.detach()) for name, parameter in self.model.named_parameters())
+        return self.model.named_parameters()
 
     def save(self, folder: Path) -> None:
         masters = {name: master.detach() for name, master in self.optimizer.masters.items()}

@@ -9,6 +9,8 @@ from relax.doctor.findings import Finding
 from relax.doctor.history import CannotJudge, History
 from relax.doctor.series import Series, Stretch, correlation
 
+ALL_BUT_A_FEW = 0.97
+STEPS_OF_GRACE = 15
 COMPONENT = "reward_component."
 FORMAT_NAME = re.compile(r"format|style|structure|template|syntax|xml|(?<![a-z])(fmt|tags?)(?![a-z])", re.IGNORECASE)
 
@@ -71,27 +73,34 @@ def _gamed(history: History, form: Series, substance: list[Series]) -> Finding |
     )
 
 
-def _high_share(share: Series, limit: float) -> tuple[Stretch | None, float]:
+def _high_share(history: History, share: Series, limit: float) -> tuple[Stretch | None, float]:
     """Where a share has risen past `limit`, or has stood at twice that and is not being trained away."""
+    began_high = share.values[0] >= limit
     limit = max(limit, min(share.baseline + limit / 2, 2 * limit, 0.95))
-    stretch = share.stretch(share.mean - share.margin >= limit)
-    if stretch and stretch.from_outset and share.mean[-1] < share.values[0] - max(0.1, share.margin):
-        return None, limit
+    stretch = share.stretch((share.mean - share.margin >= limit) | (share.mean >= max(limit, ALL_BUT_A_FEW)))
+    if stretch and began_high and share.mean[stretch.focus] < ALL_BUT_A_FEW:
+        # An untrained model rambles. Give the reward time to cure that.
+        falling = share.mean[-1] < share.values[0] - max(0.1, share.margin)
+        if falling or len(share) < STEPS_OF_GRACE or history.progress.gain >= history.limits.progress:
+            return None, limit
     return stretch, limit
 
 
 def truncation_starve(history: History) -> Finding | None:
     cut = history.series("truncation_rate", "max_len_hit_frac")
-    stretch, limit = _high_share(cut, history.limits.truncation)
+    stretch, limit = _high_share(history, cut, history.limits.truncation)
     if stretch is None:
         return None
     now, most = float(cut.mean[stretch.focus]), history.number("rollout_max_response_len")
+    onset, spread = cut.onset(stretch), history.optional("reward_std")
+    # Some tasks score a fixed-length continuation. If it was always so, and the rewards differ, it may be intended.
+    harmful = onset > 0 or (spread is not None and spread.baseline == 0)
     return verdict(
         cut,
         stretch,
-        cut.onset(stretch),
+        onset,
         f"{now:.0%} of responses are cut off{f' at {most:.0f} tokens' if most else ''} and scored unfinished.",
-        critical=now >= 0.9 and not history.progress.excuse,
+        critical=now >= 0.9 and harmful and not history.progress.excuse,
         threshold=limit,
         also=(history.optional("eos_rate"),),
     )
@@ -99,7 +108,7 @@ def truncation_starve(history: History) -> Finding | None:
 
 def repetition_spiral(history: History) -> Finding | None:
     repeated = history.series("repetition_rate")
-    stretch, limit = _high_share(repeated, history.limits.repetition)
+    stretch, limit = _high_share(history, repeated, history.limits.repetition)
     if stretch is None:
         return None
     now = float(repeated.mean[stretch.focus])

@@ -76,6 +76,19 @@ def test_each_request_gets_its_own_answers(engine, policy, run):
     assert max(policy.gap(first[1], prompt=[7, 8]), policy.gap(second[0], 0.5, prompt=[9])) < 1e-4
 
 
+def test_a_groups_prompt_is_computed_once(engine, run, monkeypatch):
+    post, cached = engine.link.client.post, []
+
+    async def watch(path, **body):
+        answers = await post(path, **body)
+        cached.extend(answer["meta_info"]["cached_tokens"] for answer in answers)
+        return answers
+
+    monkeypatch.setattr(engine.link.client, "post", watch)
+    run(sample(engine, count=4, prompt=list(range(100, 200))))
+    assert cached == [0, 99, 99, 99, 99]
+
+
 def test_only_the_tokens_that_were_asked_for_stop_a_response(engine, policy, run):
     stops = tuple(range(1, 256, 16))
     completions = run(sample(engine, 24, count=16, stop_token_ids=stops))

@@ -1,0 +1,72 @@
+"""The guides and the advice name only commands, flags and files that exist."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+from relax.cli.main import main
+from relax.logs.causes import CAUSES
+
+ROOT = Path(__file__).parents[2]
+SKILLS = sorted(ROOT.glob("skills/*/SKILL.md"))
+PAGES = [*SKILLS, ROOT / "docs/logs.md", ROOT / "docs/deployment.md"]
+COMMANDS = sorted(
+    {
+        command
+        for page in PAGES
+        for block in re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
+        for command in re.findall(r"(?:^ *|\| )(relax .*)", block, re.MULTILINE)
+    }
+)
+
+
+class Parsed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("skill", SKILLS, ids=lambda path: path.parent.name)
+def test_front_matter(skill):
+    header = yaml.safe_load(skill.read_text().split("---\n")[1])
+    assert header["name"] == skill.parent.name
+    assert 0 < len(header["description"]) <= 1024
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_paths_exist(page):
+    paths = re.findall(r"(?<![\w/.])(?:relax|scripts|skills|docker|tests|benchmarks)/[\w./-]*\w", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_parse(command, monkeypatch):
+    parse, left_over = argparse.ArgumentParser.parse_known_args, []
+
+    def stop_once_parsed(parser, *arguments, **options):
+        left_over.extend(parse(parser, *arguments, **options)[1])
+        raise Parsed
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stop_once_parsed)
+    words = shlex.split(command, comments=True)[1:]
+    if words[0] in ("check", "rehearse"):
+        words = [word for word in words if not word.endswith(".sh")]  # They would run the script to learn its flags.
+    with pytest.raises(Parsed):
+        main(words)
+    assert left_over == []
+
+
+def test_training_flags_in_advice_and_skills_exist(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    named = set(re.findall(r"--[a-z-]+", " ".join(cause.advice for cause in CAUSES.values())))
+    named |= {flag for skill in SKILLS for flag in re.findall(r"`(--[a-z-]+)`", skill.read_text())}
+    assert {flag for flag in named - known if not flag.startswith("--sglang-")} == {"--pid"}  # That one is py-spy's.
+
+
+def test_the_manual_lists_every_cause():
+    assert all(f"`{name}`" in (ROOT / "docs/logs.md").read_text() for name in CAUSES)
