@@ -58,8 +58,7 @@ class TorchEngine:
         dtype = getattr(torch, settings.dtype_on(self._device.type))
         self.model = load_model(settings.hf_checkpoint, settings, dtype).to(self._device).requires_grad_(False)
         self._parameters = dict(self.model.named_parameters())
-        if torch.backends.mkl.is_available():
-            speed_up_small_products(self.model)
+        speed_up_small_products(self.model)
         network = Network(self.model, settings, "engine")
         self._decoder: Decoder = PlainDecoder(network)
         if network.fast:

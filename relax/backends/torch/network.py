@@ -11,13 +11,12 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from relax.backends.attention import PackAttention
 from relax.backends.models import model_folder, quiet_transformers
 from relax.backends.packing import Pack
+from relax.backends.torch import llama
+from relax.backends.torch.llama import Attend
 from relax.config.settings import Settings
 from relax.errors import UsageError
 
 logger = logging.getLogger(__name__)
-
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
-"""Attention of one layer: (layer, query, key, value, scale), all as [tokens, heads, head size]."""
 
 
 def _attention(
@@ -60,6 +59,8 @@ class Network:
     def __init__(self, model: Any, settings: Settings, role: str) -> None:
         self.model = model
         self.head: torch.nn.Module = model.get_output_embeddings()
+        self.fused = llama.covers(model)
+        """Whether the fast path runs our own layers, too."""
         self.cache_shapes: list[tuple[torch.Size, torch.Size]] = []
         """For each layer, the shapes of one token's key and value."""
         obstacle = self._declared_obstacle(settings) or self._try_fast_path()
@@ -81,6 +82,8 @@ class Network:
 
     def hidden(self, tokens: Any, positions: Any, attend: Attend) -> torch.Tensor:
         """The last hidden state of each token."""
+        if self.fused:
+            return llama.hidden(self.model, self.tensor(tokens), self.tensor(positions), attend)
         inputs = {"input_ids": self.tensor(tokens)[None], "position_ids": self.tensor(positions)[None]}
         return self.model.base_model(**inputs, use_cache=False, relax_attend=attend).last_hidden_state[0]
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from relax.backends.packing import Pack, model_inputs
+from relax.backends.torch.fused import LogProbs
 from relax.backends.torch.network import Network
 from relax.backends.torch.routing import replaying
 from relax.sample import Batch, Ints
@@ -66,7 +67,12 @@ class Scorer:
     ) -> Scores:
         """Targets that follow one shared token need only one projection to the vocabulary."""
         distinct, rows = map(self.network.tensor, np.unique(places, return_inverse=True))
-        logits = head(states.index_select(0, distinct)).float()
+        states = states.index_select(0, distinct)
+        if head is self.network.head and self.network.fused and not entropy_gradient:
+            weight = self.network.model.lm_head.weight
+            picked, entropy = LogProbs.apply(states / self._temperature, weight, rows, self.network.tensor(tokens))
+            return picked, entropy.index_select(0, rows)
+        logits = head(states).float()
         log_probs = (logits if self._temperature == 1 else logits / self._temperature).log_softmax(-1)
         source = log_probs if entropy_gradient else log_probs.detach()
         entropy = -torch.linalg.vecdot(source.exp(), source)

@@ -15,6 +15,9 @@ from relax.backends.torch.scoring import Scorer
 from relax.config.settings import Settings
 from relax.sample import Batch, Floats
 
+# On a CPU a larger pass makes no product faster, and only takes more memory.
+CPU_PASS_TOKENS = 1024
+
 
 def _by_trajectory(values: torch.Tensor, batch: Batch) -> list[Floats]:
     return np.split(values.detach().cpu().numpy(), np.cumsum([len(t.targets) for t in batch[:-1]], dtype=int))
@@ -38,6 +41,8 @@ class TorchTrainer:
 
     def _micro_batches(self, batch: Batch, max_tokens: int) -> Iterator[tuple[list[int], Batch]]:
         at_most = self._settings.samples_per_pass if self._policy.network.fast else 1
+        if self._device.type == "cpu":
+            max_tokens = min(max_tokens, CPU_PASS_TOKENS)
         for indices in split(model_inputs(batch), max_tokens, at_most):
             yield indices, [batch[index] for index in indices]
 

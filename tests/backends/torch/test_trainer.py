@@ -45,15 +45,27 @@ def test_gradient_equals_a_padded_forward_for_any_split(tiny_model, split, seed)
     torch.testing.assert_close(gradients(make_trainer(tiny_model, **split), batch), expected, atol=1e-5, rtol=0)
 
 
-def test_gradient_with_temperature_entropy_and_a_chunked_vocabulary(tiny_model, monkeypatch):
+@pytest.mark.parametrize("entropy_coef", [0, 0.3])
+def test_gradient_with_temperature_entropy_and_a_chunked_vocabulary(tiny_model, monkeypatch, entropy_coef):
     monkeypatch.setattr(scoring, "CHUNK_LOGITS", 258 * 17)
     batch = random_batch()
-    expected = stock_gradients(stock_model(tiny_model), batch, 0.7, 0.3)
-    found = gradients(make_trainer(tiny_model, rollout_temperature=0.7), batch, entropy_coef=0.3)
+    expected = stock_gradients(stock_model(tiny_model), batch, 0.7, entropy_coef)
+    found = gradients(make_trainer(tiny_model, rollout_temperature=0.7), batch, entropy_coef=entropy_coef)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
+def test_an_update_reports_the_log_probs_and_entropy_of_a_padded_forward(tiny_model):
+    result = update(make_trainer(tiny_model, rollout_temperature=0.7), random_batch(), 0.0)
+    with torch.no_grad():
+        expected = padded_scores(stock_model(tiny_model), random_batch(), 0.7)
+    for found, values in zip((result.log_probs, result.entropy), expected, strict=True):
+        np.testing.assert_allclose(np.concatenate(found), torch.cat(values), atol=1e-5)
+
+
 ARCHITECTURES = [
+    ("llama", {"attention_bias": True, "pad_token_id": 5}, True),
+    ("llama", {"mlp_bias": True, "hidden_act": "gelu"}, True),
+    ("mistral", {"sliding_window": None}, True),
     ("qwen2", {}, True),
     ("qwen3", {"tie_word_embeddings": False}, True),
     ("qwen3_moe", {}, True),
@@ -77,7 +89,8 @@ def test_every_architecture_is_correct_and_a_slow_one_says_so(tmp_path, caplog, 
 
 
 def test_shared_prefixes_are_computed_once_and_only_targets_are_projected(tiny_model):
-    trainer, batch, rows = make_trainer(tiny_model), random_batch(), {}
+    """In bf16, where the head is called as a module."""
+    trainer, batch, rows = make_trainer(tiny_model, dtype="bfloat16"), random_batch(), {}
     for name in ("model.norm", "lm_head"):
         hook = lambda module, inputs, output, name=name: rows.update({name: output.shape[-2]})  # noqa: E731
         trainer.model.get_submodule(name).register_forward_hook(hook)

@@ -1,0 +1,52 @@
+"""The forward pass of the Llama family on a CPU, over a transformers model's own parameters.
+
+There, the element-wise work of the stock layers takes a third of a training pass, and their Python a fifth of decoding.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from relax.backends.torch.fused import GatedMLP, RMSNorm, Rotate
+from relax.backends.torch.products import linear
+
+FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+
+Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+"""Attention of one layer: (layer, query, key, value, scale), all as [tokens, heads, head size]."""
+
+
+def covers(model: Any) -> bool:
+    config = model.config
+    stock = config.model_type in FAMILY and type(model).__module__.startswith("transformers.models.")
+    plain = stock and config.hidden_act == "silu" and not getattr(config, "mlp_bias", False)
+    return plain and model.device.type == "cpu" and model.dtype == torch.float32
+
+
+def _normed(x: torch.Tensor, norm: Any) -> torch.Tensor:
+    return RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
+
+
+def hidden(model: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
+    """The last hidden state of each token."""
+    body, table = model.base_model, model.base_model.embed_tokens
+    # A tied head gives the table a dense gradient anyway, to which a sparse one adds just its own rows.
+    x = F.embedding(tokens, table.weight, table.padding_idx, sparse=table.weight is model.lm_head.weight)
+    cos, sin = (values[0, :, None] for values in body.rotary_emb(x, positions[None]))
+    sin = sin.chunk(2, -1)[0]
+    for index, layer in enumerate(body.layers):
+        attention, mlp = layer.self_attn, layer.mlp
+        inputs = _normed(x, layer.input_layernorm)
+        query, key, value = (
+            linear(inputs, each.weight, each.bias).contiguous().unflatten(1, (-1, attention.head_dim))
+            for each in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        if "q_norm" in attention._modules:
+            query, key = _normed(query, attention.q_norm), _normed(key, attention.k_norm)
+        mixed = attend(index, Rotate.apply(query, cos, sin), Rotate.apply(key, cos, sin), value, attention.scaling)
+        x = x + linear(mixed.flatten(1), attention.o_proj.weight, attention.o_proj.bias)
+        inputs = _normed(x, layer.post_attention_layernorm)
+        x = x + GatedMLP.apply(inputs, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight)
+    return body.norm(x)
