@@ -3,6 +3,12 @@
 import gc
 import logging
 import sys
+from pathlib import Path
+
+
+def collect_less_often() -> None:
+    """Importing torch or Serve makes up to a million lasting objects. By default, a fifth of that time is collection."""
+    gc.set_threshold(100_000)
 
 
 def prepare_process() -> None:
@@ -10,5 +16,21 @@ def prepare_process() -> None:
     logger = logging.getLogger("relax")
     logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
     logger.setLevel(logging.INFO)
-    # Importing torch and transformers makes a million lasting objects. By default, a fifth of that time is collection.
-    gc.set_threshold(100_000)
+    collect_less_often()
+
+
+def use_transformers_without_torch() -> None:
+    """For a controller, which reads only configs and tokenizers. transformers would import torch for those too, which
+    takes seconds. It remembers that it found none, so this does nothing inside somebody else's program."""
+    package = getattr(sys.modules["__main__"], "__package__", None) or Path(sys.argv[0]).name
+    if package.partition(".")[0] != "relax" or {"torch", "transformers"} & sys.modules.keys():
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    logging.disable(logging.WARNING)
+    try:
+        from transformers.utils import is_torch_available
+
+        is_torch_available()
+    finally:
+        logging.disable(logging.NOTSET)
+        del sys.modules["torch"]

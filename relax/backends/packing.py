@@ -14,6 +14,8 @@ from relax.sample import Batch, Ints
 # A shared token is computed once, but attention holds its key and value for every sequence that reads it.
 # Those are about this share of a token's activations.
 SHARED_TOKEN_COST = 1 / 16
+# On a CPU a larger pass makes no product faster, and only takes more memory.
+CPU_PASS_TOKENS = 1024
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from relax.config.flags import Parser, parse_settings
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.preflight.script import CAPTURE_VARIABLE, is_script, read_script
+from relax.process import use_transformers_without_torch
 
 if TYPE_CHECKING:
     from relax.preflight.plan import Plan
@@ -87,6 +88,8 @@ def train(argv: list[str]) -> int:
         usage="%(prog)s [CONFIG.yaml] [FLAGS]",
     )
     settings = read_settings(argv, parser)
+    if not (settings.trust_remote_code or settings.dynamic_sampling_filter_path):  # Their code runs in this process.
+        use_transformers_without_torch()
 
     from relax.checkpoint.export import export_model
     from relax.checkpoint.store import CheckpointStore

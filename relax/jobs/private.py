@@ -10,6 +10,7 @@ from unittest import mock
 
 from relax.jobs import auth, processes
 from relax.jobs.node import Keeper, NodeSpec, new_folder
+from relax.process import collect_less_often
 
 SETTINGS = {
     "RAY_AUTH_MODE": "token",
@@ -27,11 +28,16 @@ SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
 }
 
-RUNTIME_ENV = {"worker_process_setup_hook": f"{__name__}.listen_on_loopback"}
+RUNTIME_ENV = {"worker_process_setup_hook": f"{__name__}.prepare_worker"}
 
 
-def listen_on_loopback() -> None:
-    """Runs in each worker. A Serve replica opens a gRPC port on every interface, and has no setting for it."""
+def prepare_worker() -> None:
+    collect_less_often()
+    _listen_on_loopback()
+
+
+def _listen_on_loopback() -> None:
+    """A Serve replica opens a gRPC port on every interface, and has no setting for it."""
     from grpc.aio._server import Server
 
     add_port = Server.add_insecure_port

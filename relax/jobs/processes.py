@@ -80,9 +80,10 @@ def is_alive(process: psutil.Process) -> bool:
 def wait_until_gone(processes: Iterable[psutil.Process], seconds: float) -> list[psutil.Process]:
     """Returns those that are still alive after `seconds`."""
     deadline = time.monotonic() + seconds
-    while (processes := [process for process in processes if is_alive(process)]) and time.monotonic() < deadline:
+    alive = list(processes)
+    while (alive := [process for process in alive if is_alive(process)]) and time.monotonic() < deadline:
         time.sleep(0.02)
-    return processes
+    return alive
 
 
 def kill(processes: Iterable[psutil.Process], seconds: float = 10) -> list[psutil.Process]:

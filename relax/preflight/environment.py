@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -28,6 +29,8 @@ IMPORT_SECONDS = 120
 
 
 def local_gpus() -> int:
+    if not any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "dxg")):  # NVIDIA's, AMD's and WSL's.
+        return 0  # Without the seconds that importing torch takes.
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0

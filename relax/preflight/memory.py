@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from relax.backends.packing import CPU_PASS_TOKENS
 from relax.config.settings import Settings
 from relax.preflight.layout import Layout
 
@@ -45,7 +46,8 @@ def torch_trainer_bytes(settings: Settings, config: Any, layout: Layout, prompt_
     held = 16 + (width if width < 4 else 0) + width * settings.needs_reference  # Master, gradient and two moments.
     responses = settings.samples_per_update * settings.rollout_max_response_len
     update = responses + prompt_tokens * settings.samples_per_update / settings.n_samples_per_prompt
-    tokens = max(min(update, settings.max_tokens_per_gpu), prompt_tokens + settings.rollout_max_response_len)
+    budget = settings.max_tokens_per_gpu if layout.trainer_on_gpu else min(settings.max_tokens_per_gpu, CPU_PASS_TOKENS)
+    tokens = max(min(update, budget), prompt_tokens + settings.rollout_max_response_len)
     per_token = 6 * hidden + 4 * queries + 4 * keys + 4 * _mlp_width(config, getattr(config, "num_experts_per_tok", 0))
     logits = 3 * 4 * min(responses * config.vocab_size, 1 << 26)
     return held * parameter_count(config) + width * tokens * layers * per_token + logits + PROCESS_BYTES

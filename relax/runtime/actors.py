@@ -6,6 +6,7 @@ import asyncio
 import faulthandler
 import logging
 import os
+import pickle
 import signal
 import socket
 import time
@@ -91,7 +92,7 @@ class TrainerActor:
             self._last[1].metrics["trainer_time_s"] = time.perf_counter() - started
         return self._last[1]
 
-    def send_weights(self, engines: dict[str, tuple[Any, Receiver]], scratch: Path) -> str | None:
+    def send_weights(self, engines: dict[str, tuple[Any, bytes]], scratch: Path) -> str | None:
         """Every rank gathers, and the first sends. Returns what went wrong on the engines' side, if anything."""
         weights = self._trainer.named_weights()
 
@@ -104,7 +105,8 @@ class TrainerActor:
             if self._rank.rank == 0:
                 if not self._sender or self._sender[0] != list(engines):
                     self._close_sender()
-                    self._sender = list(engines), self._make_sender([r for _, r in engines.values()], scratch)
+                    receivers = [pickle.loads(receiver) for _, receiver in engines.values()]
+                    self._sender = list(engines), self._make_sender(receivers, scratch)
                 self._sender[1].send(weights, deliver)
         except Exception as error:
             self._close_sender()
@@ -146,14 +148,15 @@ class EngineActor:
     async def introduce(self) -> int:
         return os.getpid()
 
-    async def start(self, num_gpus: int, url: str | None) -> Receiver:
+    async def start(self, num_gpus: int, url: str | None) -> bytes:
+        """Returns its Receiver, packed so that the controller can pass it on without importing torch."""
         from relax.backends.sync import describe_receiver
 
         settings = self._settings
         num_gpus = num_gpus if num_gpus and _has_gpu("engine") else 0
         self._engine = make_engine(settings, num_gpus, url)
         self._tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code)
-        return getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus)
+        return pickle.dumps(getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus))
 
     async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
         started = time.perf_counter()

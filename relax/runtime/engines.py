@@ -38,7 +38,7 @@ class _Member:
     seat: Seat
     actor: Any
     pid: int = 0
-    receiver: Any = None
+    receiver: bytes | None = None
     fault: str | None = None
     gone: asyncio.Event = field(default_factory=asyncio.Event)
     """Set when it has failed, or has been drained."""

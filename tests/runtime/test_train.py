@@ -49,6 +49,7 @@ def healthy(tiny_model, tmp_path_factory):
         job.addresses = {
             c.laddr.ip for p in job.descendants() if p.is_running() for c in p.net_connections() if c.status == "LISTEN"
         }
+        job.libraries = {area.path for area in psutil.Process(job.process.pid).memory_maps()}
         job.process.send_signal(signal.SIGCONT)
         yield job.finish()
 
@@ -74,6 +75,11 @@ def test_the_cluster_is_private_and_gone_afterwards(healthy):
     assert {address.removeprefix("::ffff:") for address in healthy.addresses} <= {"127.0.0.1", "::1"}
     assert not healthy.survivors()
     assert not [f for f in healthy.folder.rglob("*") if f.is_file() and healthy.token.encode() in f.read_bytes()]
+
+
+def test_the_controller_loads_no_torch(healthy):
+    assert [path for path in healthy.libraries if "tokenizers" in path]
+    assert not [path for path in healthy.libraries if "libtorch" in path]
 
 
 def test_the_export_scores_in_stock_transformers_what_eval_reported(healthy):

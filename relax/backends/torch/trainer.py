@@ -7,16 +7,13 @@ import numpy as np
 import torch
 
 from relax.algorithms.interface import Loss, LossInputs
-from relax.backends.packing import model_inputs, split
+from relax.backends.packing import CPU_PASS_TOKENS, model_inputs, split
 from relax.backends.protocols import Rank, Update
 from relax.backends.torch.network import Network, load_model
 from relax.backends.torch.optimizer import MasterOptimizer
 from relax.backends.torch.scoring import Scorer
 from relax.config.settings import Settings
 from relax.sample import Batch, Floats
-
-# On a CPU a larger pass makes no product faster, and only takes more memory.
-CPU_PASS_TOKENS = 1024
 
 
 def _by_trajectory(values: torch.Tensor, batch: Batch) -> list[Floats]:
