@@ -23,7 +23,11 @@ def _prose(text: str) -> str:
 
 def _row(name: str, field: FieldInfo) -> str:
     default = field.get_default(call_default_factory=True)
-    shown = "" if default is None or default in ("", [], {}) else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    shown = (
+        ""
+        if default is None or default in ("", [], {})
+        else f"`{default if isinstance(default, str) else json.dumps(default)}`"
+    )
     values = f" One of {', '.join(f'`{value}`' for value in choices(field))}." if len(choices(field)) > 1 else ""
     return f"| `{flag(name)}` | {_prose(shown)} | {_prose(field.description or '')}{values} |"
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
 from collections import Counter
@@ -61,8 +60,7 @@ class Engines:
         self._serving: dict[str, _Member] = {}
         self._newcomers: list[_Member] = []
         self._failures: Counter[int] = Counter()
-        self._serial, self._editions = itertools.count(), itertools.count()
-        self._roster = Roster(next(self._editions), {})
+        self._roster = Roster(next(fronts.serials), {})
         self.weights_steady = asyncio.Lock()
         """Held by whoever needs the trainer's weights to stay, or to stop being, those of the published version."""
         self.started = asyncio.Event()
@@ -111,7 +109,7 @@ class Engines:
         news = None
         if (self._serving.keys(), draining) != (self._roster.engines.keys(), self._roster.draining):
             members = sorted(self._serving.values(), key=lambda member: member.slot)
-            news = self._roster = Roster(next(self._editions), {m.name: m.actor for m in members}, draining)
+            news = self._roster = Roster(next(self._fronts.serials), {m.name: m.actor for m in members}, draining)
         edition, seen = await self._fronts.call("rollout", "exchange", news)
         if edition < self._roster.edition:  # Serve has restarted it.
             _, seen = await self._fronts.call("rollout", "exchange", self._roster)
@@ -148,7 +146,7 @@ class Engines:
     async def _seated(self, slot: int) -> AsyncIterator[_Member]:
         seat = await self._placer.engine_seat(slot)
         actor = self._placer.start(EngineActor, seat, list(seat.gpus), {}, trainer=False)
-        member = _Member(f"engine-{slot}.{next(self._serial)}", slot, seat, actor)
+        member = _Member(f"engine-{slot}.{next(self._fronts.serials)}", slot, seat, actor)
         try:
             yield member
         finally:

@@ -1,6 +1,7 @@
 """Deploys a run's Serve apps, calls them, and removes them and no others."""
 
 import asyncio
+import itertools
 import logging
 import socket
 from pathlib import Path
@@ -48,6 +49,8 @@ class Fronts:
         self._handles: dict[str, Any] = {}
         self.urls: dict[str, str] = {}
         self.ready = asyncio.Event()
+        self.serials = itertools.count()
+        """Numbers rosters and engines. The router outlives a restart of the run, and must never see one twice."""
 
     def deploy(self) -> None:
         """Blocks until both answer."""
@@ -80,7 +83,7 @@ class Fronts:
         for attempt in range(1, ATTEMPTS + 1):
             response = getattr(self._handles[role], method).remote(*arguments)
             try:
-                return await response
+                answer = await response
             except asyncio.CancelledError:
                 response.cancel()
                 raise
@@ -90,6 +93,10 @@ class Fronts:
                 if attempt == ATTEMPTS:
                     raise RelaxError(f"the Serve front of the {role} keeps failing: {explain(error)}") from None
                 await asyncio.sleep(attempt)
+            else:
+                if isinstance(answer, RelaxError):
+                    raise answer
+                return answer
 
     def remove(self) -> None:
         if self._connection.private:  # The whole cluster is about to go, and faster.

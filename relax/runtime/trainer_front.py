@@ -19,7 +19,8 @@ class TrainerFront:
             results = [rank.train.remote(batch[0], step, kl_scale) for rank in ranks]
             return (await all_of(*results))[0]
         except Exception as error:
-            raise RelaxError(explain(error)) from None  # As it is, a rank's death would pass for this replica's.
+            # Raised, a rank's death would pass for this replica's, and Serve would log a traceback of its own.
+            return RelaxError(explain(error))
         finally:
             self._state["training"] = False
 
