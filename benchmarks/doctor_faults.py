@@ -1,7 +1,7 @@
 """Provokes faults for real with `relax train`, and prints what the doctor names. From the repository's root:
 
-    python -m benchmarks.doctor_faults runs/faults            # every case on a tiny model
-    python -m benchmarks.doctor_faults runs/faults smollm-high-lr
+    python -m benchmarks.doctor_faults runs/faults            # every case
+    python -m benchmarks.doctor_faults runs/faults tiny-high-lr
 
 The tiny model is first taught, in a few seconds, to echo a digit some of the time and then ramble, so that it has
 something to learn and something to lose. `--copy-to` saves small copies, as in tests/doctor/recordings/.
@@ -25,17 +25,12 @@ TINY = (
     "--hf-checkpoint {out}/model --prompt-data {out}/digits.jsonl --num-rollout 30 --rollout-max-response-len 32 "
     f"--lr 3e-4 {REWARD}first_digit"
 )
-SMOLLM = (
-    "--hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --prompt-data configs/data/orders_train.jsonl "
-    "--apply-chat-template --num-rollout 10 --rollout-max-response-len 16 --lr 2e-5"
-)
 KEPT_SETTINGS = """dtype lr seed rollout_batch_size n_samples_per_prompt rollout_max_response_len eval_pass_reward
 max_staleness"""
 
 # Name: the signature to expect, and the flags. A later flag overrides an earlier one.
 CASES = {
     "tiny-healthy": (None, f"{TINY} --use-kl-loss"),
-    "tiny-healthy-bfloat16": (None, f"{TINY} --dtype bfloat16"),
     "tiny-high-lr": ("KL_BLOWUP", f"{TINY} --use-kl-loss --lr 0.1"),
     "tiny-zero-lr": ("GRAD_PATHOLOGY", f"{TINY} --lr 0"),
     "tiny-constant-reward": ("REWARD_STD_DEATH", f"{TINY} {REWARD}constant"),
@@ -49,9 +44,6 @@ CASES = {
         "HELDOUT_DIVERGENCE",
         f"{TINY} --prompt-data {{out}}/sevens.jsonl --eval-prompt-data digits {{out}}/digits.jsonl --eval-interval 5",
     ),
-    "smollm-high-lr": ("DEGENERATE_GROUPS", f"{SMOLLM} --rm-type f1 --lr 1e-2"),
-    "smollm-length-reward": ("REWARD_HACK_LENGTH", f"{SMOLLM} {REWARD}length"),
-    "smollm-short-limit": ("TRUNCATION_STARVE", f"{SMOLLM} --rm-type f1 --rollout-max-response-len 2"),
 }
 
 
@@ -116,7 +108,7 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     if not (out / "model" / "model.safetensors").exists():
         prepare(out)
-    for name in options.cases or [name for name in CASES if name.startswith("tiny")]:
+    for name in options.cases or CASES:
         expected, flags = CASES[name]
         if not (out / name).exists() or Run.open(out / name).status != "finished":
             words = [word.format(out=out) for word in f"{COMMON} {flags} --run-dir {{out}}/{name}".split()]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def collect_less_often() -> None:
-    """Importing torch or Serve makes up to a million lasting objects. By default, a fifth of that time is collection."""
+    """Importing torch or Serve makes many lasting objects. By default, a fifth of that time is collection."""
     gc.set_threshold(100_000)
 
 

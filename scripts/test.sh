@@ -8,4 +8,5 @@ bash scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 # The models are tiny, and several processes share the cores: more threads would only wait for each other.
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
-exec python -m pytest "$@"
+# A file's tests share a cluster or a server, so they stay together. -n 0 runs everything in one process.
+exec python -m pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -3,6 +3,12 @@ import logging
 import pytest
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start clusters come first, so that two workers end at about the same time."""
+    slow = {item.path for item in items if item.get_closest_marker("cluster")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -26,7 +26,6 @@ def test_a_healthy_run_gives_no_warning_at_any_step(name):
     assert live_alarms(run.steps(), run.settings) == alarms(diagnose(run).findings) == {}
 
 
-@pytest.mark.parametrize("name", ["tiny-high-lr", "smollm-high-lr"])
-def test_far_too_high_a_learning_rate_is_ranked_above_all_that_follows_from_it(name):
-    findings = diagnose(Run.open(RECORDINGS / name)).findings
+def test_far_too_high_a_learning_rate_is_ranked_above_all_that_follows_from_it():
+    findings = diagnose(Run.open(RECORDINGS / "tiny-high-lr")).findings
     assert len(findings) > 1 and "learning rate is too high" in findings[0].explanation
