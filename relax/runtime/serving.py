@@ -1,6 +1,7 @@
 """Deploys a run's Serve apps, calls them, and removes them and no others."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import socket
@@ -25,6 +26,11 @@ logger = logging.getLogger(__name__)
 DEFAULT_PORT = 8000
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 ATTEMPTS = 8
+CONTROLLER_VARIABLES = {
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # It warns of its own use of a deprecated call.
+    # It would kill a proxy that takes 15 s to start, as one does while several ranks import torch on a few cores.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "120",
+}
 
 
 def _start_serve(private: bool) -> None:
@@ -34,12 +40,12 @@ def _start_serve(private: bool) -> None:
     except ValueError:
         with socket.socket() as probe:
             usual = not private and probe.connect_ex(("127.0.0.1", DEFAULT_PORT)) != 0
-        serve.start(
-            http_options={"host": "127.0.0.1", "port": DEFAULT_PORT if usual else free_port()},
-            logging_config=QUIET,
-            # The controller warns of its own use of a deprecated call.
-            controller_options={"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore::DeprecationWarning"}}},
-        )
+        with contextlib.suppress(TimeoutError):  # Only the proxy is late, and deploying waits for it again.
+            serve.start(
+                http_options={"host": "127.0.0.1", "port": DEFAULT_PORT if usual else free_port()},
+                logging_config=QUIET,
+                controller_options={"runtime_env": {"env_vars": CONTROLLER_VARIABLES}},
+            )
 
 
 class Fronts:

@@ -70,7 +70,7 @@ def test_the_command_line_of_a_gpu_run_script():
     }
     assert settings.eval_prompt_data == {"aime": "a.jsonl", "gsm": "g.jsonl"}
     assert (settings.max_staleness, settings.use_tis) == (1, True)
-    assert arguments.not_needed == ["--use-health-check", "--megatron-to-hf-mode"]
+    assert sorted(arguments.not_needed) == ["--megatron-to-hf-mode", "--use-health-check"]
 
 
 @pytest.mark.parametrize(

@@ -30,4 +30,5 @@ def test_a_run_halts_and_names_a_checkpoint_that_pruning_would_have_taken(tiny_m
 
     afterwards = relax("doctor", job.run_dir, "--json")
     assert afterwards.returncode == 1
-    assert json.loads(afterwards.stdout)[0]["signature_id"] == halt["signature_id"]
+    found = {f["signature_id"]: (f["severity"], f["first_step"]) for f in json.loads(afterwards.stdout)}
+    assert found[halt["signature_id"]] == ("critical", 11)

@@ -85,7 +85,7 @@ def test_a_third_host_trains_with_the_trainer_and_an_engine_on_different_nodes(p
 
 
 def test_a_job_that_asks_for_more_than_there_is_fails_with_the_numbers(pods, network, tiny_model):
-    arguments = ["--hf-checkpoint", tiny_model, "--resource", '{"actor":[1,1],"rollout":[3,1]}']
+    arguments = ["--hf-checkpoint", tiny_model, "--resource", '{"actor":[1,1],"rollout":[1,3]}']
     done = pods.desk.run("bash", RAY_JOB, CPU_SCRIPT, *SMALL, *arguments, status=1)
     assert re.search(r"asks for 4 GPUs.*the cluster has 2", done.stdout)
 
@@ -147,7 +147,9 @@ def test_local_sh_serves_other_hosts_without_auth_if_asked_and_contacts_no_one(n
     started.wait(30)
     until(lambda: len(pod.processes()) == 2, 5)
     if traced:
-        contacted = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', trace.read_text()))
+        # Ray learns its own address by connecting a UDP socket towards a public DNS server, which sends nothing.
+        connects = re.sub(r'.*htons\(53\).*"(8\.8\.8\.8|2001:4860:4860::8888)".*', "", trace.read_text())
+        contacted = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"', connects))
         assert "10.77.0.5" in contacted and contacted <= {"10.77.0.5", "127.0.0.1", "::1"}
 
 
