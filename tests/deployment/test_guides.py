@@ -9,11 +9,12 @@ import pytest
 import yaml
 
 from relax.cli.main import main
+from relax.config.reference import reference
 from relax.logs.causes import CAUSES
 
 ROOT = Path(__file__).parents[2]
 SKILLS = sorted(ROOT.glob("skills/*/SKILL.md"))
-PAGES = [*SKILLS, ROOT / "docs/logs.md", ROOT / "docs/deployment.md"]
+PAGES = [*SKILLS, *sorted(ROOT.glob("docs/*.md")), ROOT / "README.md", ROOT / "AGENTS.md"]
 COMMANDS = sorted(
     {
         command
@@ -51,9 +52,10 @@ def test_commands_parse(command, monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stop_once_parsed)
-    words = shlex.split(command, comments=True)[1:]
-    if words[0] in ("check", "rehearse"):
-        words = [word for word in words if not word.endswith(".sh")]  # They would run the script to learn its flags.
+    if command.startswith(("relax check", "relax rehearse")):  # They take a run script, and the flags of train.
+        command = re.sub(r"^relax \w+| \S+\.sh| --model-config \S+", "", command)
+        command = f"relax train {command}"
+    words = shlex.split(command.removesuffix("\\"), comments=True)[1:]
     with pytest.raises(Parsed):
         main(words)
     assert left_over == []
@@ -66,6 +68,20 @@ def test_training_flags_in_advice_and_skills_exist(capsys):
     named = set(re.findall(r"--[a-z-]+", " ".join(cause.advice for cause in CAUSES.values())))
     named |= {flag for skill in SKILLS for flag in re.findall(r"`(--[a-z-]+)`", skill.read_text())}
     assert {flag for flag in named - known if not flag.startswith("--sglang-")} == {"--pid"}  # That one is py-spy's.
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_settings_reference_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == reference()
 
 
 def test_the_manual_lists_every_cause():
