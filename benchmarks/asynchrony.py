@@ -13,9 +13,9 @@ from benchmarks.harness import MODEL, WORKLOADS, print_table, run_relax
 
 
 async def slow_environment(args: Any, sample: Any) -> float:
-    """Log-normal waits with a median of 0.3 s. The reward is noise, so that every step has as much to train on."""
+    """Log-normal waits with a median of 0.5 s. The reward is noise, so that every step has as much to train on."""
     draws = random.Random(sample.index)
-    await asyncio.sleep(0.3 * draws.lognormvariate(0, 1))
+    await asyncio.sleep(0.5 * draws.lognormvariate(0, 1))
     return draws.random()
 
 

@@ -36,11 +36,15 @@ class Measured:
     def mean(self, name: str) -> float:
         return mean(step[name] for step in self.steps)
 
+    @property
+    def roles_gb(self) -> float:
+        """The two peaks, less the shared memory that is in both: it holds their one copy of the weights."""
+        return sum(self.peak_gb[role] for role in ROLES) - min(self.peak_gb[f"{role} shared"] for role in ROLES)
 
-def _peak_bytes(process: psutil.Process) -> int:
-    """The kernel's own high-water mark of resident memory, which no sampling can miss."""
+
+def _status_gb(process: psutil.Process, field: str) -> float:
     lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM")), 0)
+    return next((int(line.split()[1]) * 1024 / 1e9 for line in lines if line.startswith(field)), 0)
 
 
 def watch(command: list[Any], env: dict[str, str] | None = None) -> tuple[str, dict[str, float]]:
@@ -55,7 +59,9 @@ def watch(command: list[Any], env: dict[str, str] | None = None) -> tuple[str, d
                     for child in main.children(recursive=True):
                         watched |= {role: child for role in ROLES if "".join(child.cmdline()).startswith(role)}
                 for name, process in watched.items():
-                    peaks[name] = max(peaks.get(name, 0), _peak_bytes(process) / 1e9)
+                    # VmHWM is the kernel's own high-water mark of resident memory, which no sampling can miss.
+                    for key, field in ((name, "VmHWM"), (f"{name} shared", "RssShmem")):
+                        peaks[key] = max(peaks.get(key, 0), _status_gb(process, field))
             time.sleep(0.5)
         log.seek(0)
         output = log.read()

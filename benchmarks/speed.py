@@ -74,7 +74,7 @@ def compare_steps(workloads: list[str], steps: int, device: str) -> None:
         seconds, length = ours.mean("seconds"), ours.mean("completion_len_mean")
         floor = floor_seconds(workload, length, flops)
         times = [f"{trl.mean('seconds'):.1f}", f"{seconds:.2f}", f"{trl.mean('seconds') / seconds:.1f}x"]
-        memory = [f"{trl.peak_gb['main']:.1f}", f"{sum(ours.peak_gb[role] for role in ROLES):.1f}"]
+        memory = [f"{trl.peak_gb['main']:.1f}", f"{ours.roles_gb:.1f}"]
         rate, lengths = (
             f"{PROMPTS * SAMPLES * length / seconds:.0f}",
             f"{trl.mean('completion_len_mean'):.1f} / {length:.1f}",
@@ -85,7 +85,7 @@ def compare_steps(workloads: list[str], steps: int, device: str) -> None:
         rest = seconds - sum(busy)
         parts = [*busy, generation + training - sum(busy), ours.mean("sync_time_s")]
         stages.append([workload, *(f"{part:.3f}" for part in parts), f"{rest / seconds:.1%}", f"{ours.start_s:.1f}"])
-        print(f"{workload}: {times[2]}", file=sys.stderr)
+        print(f"{workload}: {times[0]} s against {times[1]} s", file=sys.stderr)
     print(f"The best fp32 matrix product here reaches {flops / 1e9:.0f} GFLOP/s.\n")
     columns = ["TRL s", "Relax s", "Speed-up", "TRL GB", "Relax GB", "Tokens/s", "Response, TRL / Relax"]
     print_table(["Workload", *columns, "Floor s (share)"], headline)
