@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from relax.backends.packing import Pack
 from relax.backends.protocols import Request
+from relax.backends.torch.native.step import NativeStep
 from relax.backends.torch.network import Network
 from relax.backends.torch.routing import recording
 from relax.sample import Ints
@@ -67,6 +68,7 @@ class PackedDecoder:
         self._network, self._record_experts = network, record_experts
         token_bytes = sum(key.numel() + value.numel() for key, value in network.cache_shapes) * network.dtype.itemsize
         self._max_tokens = max_bytes / token_bytes
+        self._native = NativeStep.of(network.model) if network.fused else None
         self.release()
 
     def release(self) -> None:
@@ -119,15 +121,20 @@ class PackedDecoder:
                 copies = values.index_select(0, sources.flatten()).unflatten(0, sources.shape)
                 cache[slots, :, :longest] = copies.transpose(1, 2)
 
+        ends, of_row = np.unique([path[-1] for path in pack.paths], return_inverse=True)
         with self._noting_experts(rows, pack.paths):
-            hidden = network.hidden_of_pack(pack, store)
+            hidden = network.hidden_of_pack(pack, ends, store)
         self.rows += rows
-        ends, of_row = map(network.tensor, np.unique([path[-1] for path in pack.paths], return_inverse=True))
-        return network.head(hidden[ends])[of_row]
+        return network.head(hidden)[network.tensor(of_row)]
 
     def advance(self) -> torch.Tensor:
         network, count = self._network, len(self.rows)
-        positions = [row.length - 1 for row in self.rows]
+        tokens, positions = [row.tokens[-1] for row in self.rows], [row.length - 1 for row in self.rows]
+        if self._native:
+            first: dict[int, int] = {}
+            leaders = [first.setdefault(id(row.request), slot) for slot, row in enumerate(self.rows)]
+            places = network.tensor([positions, leaders, [len(row.request.tokens) for row in self.rows]])
+            return self._native(network.tensor(tokens), places, self._cache)
         span, at, slots = max(positions) + 1, network.tensor(positions), network.tensor(range(count))
         ahead = torch.arange(span, device=network.device) > at[:, None, None, None]
         mask = torch.zeros_like(ahead, dtype=network.dtype).masked_fill_(ahead, -torch.inf)
@@ -141,7 +148,7 @@ class PackedDecoder:
             return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
 
         with self._noting_experts(self.rows, [[slot] for slot in range(count)]):
-            return network.head(network.hidden([row.tokens[-1] for row in self.rows], positions, attend))
+            return network.head(network.hidden(tokens, positions, attend, range(count)))
 
     def drop_finished(self) -> None:
         live = sum(not row.finish for row in self.rows)

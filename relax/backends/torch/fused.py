@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from relax.backends.torch.native.gate import gated, gated_backward
 from relax.backends.torch.products import linear
 
 # Rows of logits that stay in a core's cache from the softmax to the entropy.
@@ -58,17 +58,13 @@ class GatedMLP(torch.autograd.Function):
         """The weights are those of the gate, up and down projections."""
         gate, up = linear(x, weights[0]), linear(x, weights[1])
         ctx.save_for_backward(x, gate, up, *weights)
-        return linear(F.silu(gate).mul_(up), weights[2])
+        return linear(gated(gate, up), weights[2])
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (x, gate, up, gate_weight, up_weight, down_weight), (gradient,) = ctx.saved_tensors, gradients
-        opening = F.silu(gate)
-        of_down_weight = gradient.T @ (opening * up)
-        of_inner = gradient @ down_weight
-        of_up = opening.mul_(of_inner)
-        of_gate = torch.ops.aten.silu_backward(of_inner.mul_(up), gate)
-        return (of_gate @ gate_weight).addmm_(of_up, up_weight), of_gate.T @ x, of_up.T @ x, of_down_weight
+        inner, of_gate, of_up = gated_backward(gate, up, gradient @ down_weight)
+        return (of_gate @ gate_weight).addmm_(of_up, up_weight), of_gate.T @ x, of_up.T @ x, gradient.T @ inner
 
 
 class LogProbs(torch.autograd.Function):

@@ -29,8 +29,10 @@ def _normed(x: torch.Tensor, norm: Any) -> torch.Tensor:
     return RMSNorm.apply(x, norm.weight, norm.variance_epsilon)
 
 
-def hidden(model: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend) -> torch.Tensor:
-    """The last hidden state of each token."""
+def hidden(
+    model: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: Attend, wanted: torch.Tensor
+) -> torch.Tensor:
+    """The last hidden state of each wanted token. The last layer needs only keys and values from the others."""
     body, table = model.base_model, model.base_model.embed_tokens
     # A tied head gives the table a dense gradient anyway, to which a sparse one adds just its own rows.
     x = F.embedding(tokens, table.weight, table.padding_idx, sparse=table.weight is model.lm_head.weight)
@@ -46,6 +48,8 @@ def hidden(model: Any, tokens: torch.Tensor, positions: torch.Tensor, attend: At
         if "q_norm" in attention._modules:
             query, key = _normed(query, attention.q_norm), _normed(key, attention.k_norm)
         mixed = attend(index, Rotate.apply(query, cos, sin), Rotate.apply(key, cos, sin), value, attention.scaling)
+        if layer is body.layers[-1]:
+            x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
         x = x + linear(mixed.flatten(1), attention.o_proj.weight, attention.o_proj.bias)
         inputs = _normed(x, layer.post_attention_layernorm)
         x = x + GatedMLP.apply(inputs, mlp.gate_proj.weight, mlp.up_proj.weight, mlp.down_proj.weight)

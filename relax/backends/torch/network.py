@@ -13,6 +13,8 @@ from relax.backends.models import model_folder, quiet_transformers
 from relax.backends.packing import Pack
 from relax.backends.torch import llama
 from relax.backends.torch.llama import Attend
+from relax.backends.torch.native.attention import NativeAttention
+from relax.backends.torch.native.library import kernels_for
 from relax.config.settings import Settings
 from relax.errors import UsageError
 
@@ -80,25 +82,28 @@ class Network:
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.tensor(np.asarray(values), dtype=torch.int64, device=self.device)
 
-    def hidden(self, tokens: Any, positions: Any, attend: Attend) -> torch.Tensor:
-        """The last hidden state of each token."""
+    def hidden(self, tokens: Any, positions: Any, attend: Attend, wanted: Any) -> torch.Tensor:
+        """The last hidden state of the tokens at the wanted places."""
+        tokens, positions, wanted = map(self.tensor, (tokens, positions, wanted))
         if self.fused:
-            return llama.hidden(self.model, self.tensor(tokens), self.tensor(positions), attend)
-        inputs = {"input_ids": self.tensor(tokens)[None], "position_ids": self.tensor(positions)[None]}
-        return self.model.base_model(**inputs, use_cache=False, relax_attend=attend).last_hidden_state[0]
+            return llama.hidden(self.model, tokens, positions, attend, wanted)
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+        states = self.model.base_model(**inputs, use_cache=False, relax_attend=attend).last_hidden_state
+        return states[0].index_select(0, wanted)
 
     def hidden_of_pack(
-        self, pack: Pack, on_keys: Callable[[int, torch.Tensor, torch.Tensor], None] | None = None
+        self, pack: Pack, wanted: Any, on_keys: Callable[[int, torch.Tensor, torch.Tensor], None] | None = None
     ) -> torch.Tensor:
         """`on_keys` is shown each layer's keys and values."""
-        attention = PackAttention(pack, self.device, self.dtype)
+        library = self.fused and kernels_for(self.model.base_model.layers[0].self_attn.head_dim)
+        attention = NativeAttention(pack, library) if library else PackAttention(pack, self.device, self.dtype)
 
         def attend(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
             if on_keys:
                 on_keys(layer, k, v)
             return attention(q, k, v, scale)
 
-        return self.hidden(pack.tokens, pack.positions, attend)
+        return self.hidden(pack.tokens, pack.positions, attend, wanted)
 
     def _declared_obstacle(self, settings: Settings) -> str | None:
         """What a short trial could not reveal, because it only shows in long sequences or large logits."""
@@ -132,7 +137,7 @@ class Network:
         obstacle = "it does not let its attention be replaced"
         try:
             self.model.set_attn_implementation("relax")
-            logits = self.head(self.hidden_of_pack(pack, note))[self.tensor(pack.paths)].float()
+            logits = self.head(self.hidden_of_pack(pack, np.concatenate(pack.paths), note)).view_as(expected).float()
         except Exception as error:
             obstacle = str(error) if isinstance(error, NotImplementedError) else obstacle
         else:

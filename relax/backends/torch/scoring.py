@@ -40,10 +40,11 @@ class Scorer:
         experts = [trajectory.routed_experts for trajectory in batch if trajectory.routed_experts is not None]
         if self._replay_routing and len(experts) == len(batch):
             routing = replaying(network.model, pack.gather(experts))
+        before_targets = np.concatenate([path[t.targets - 1] for t, path in zip(batch, pack.paths, strict=True)])
+        wanted, places = np.unique(before_targets, return_inverse=True)
         with routing:
-            hidden = network.hidden_of_pack(pack)
+            hidden = network.hidden_of_pack(pack, wanted)
 
-        places = np.concatenate([path[t.targets - 1] for t, path in zip(batch, pack.paths, strict=True)])
         tokens = np.concatenate([t.tokens[t.targets] for t in batch])
         order = np.argsort(places, kind="stable")
         size = max(1, CHUNK_LOGITS // network.model.config.get_text_config().vocab_size)

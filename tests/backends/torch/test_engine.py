@@ -112,7 +112,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_company(tiny_model, limit):
 
 
 def test_a_prompt_is_read_once_for_its_group(tiny_model):
-    engine, widths = make_engine(tiny_model), []
+    engine, widths = make_engine(tiny_model, dtype="bfloat16"), []  # In bf16, the norm is called as a module.
     engine.model.model.norm.register_forward_hook(lambda module, inputs, output: widths.append(output.shape[-2]))
     asyncio.run(engine.generate([Request(list(range(50)), list(range(8)), Sampling(3))]))
     assert widths == [50, 8, 8]
