@@ -3,6 +3,10 @@ import logging
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests that take minutes each")
+
+
 def pytest_collection_modifyitems(items):
     """Files that start clusters come first, so that two workers end at about the same time."""
     slow = {item.path for item in items if item.get_closest_marker("cluster")}
@@ -10,6 +14,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("takes minutes; pass --thorough")
     if item.get_closest_marker("gpu"):
         import torch
 

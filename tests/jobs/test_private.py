@@ -27,7 +27,7 @@ def used_twice(tmp_path_factory):
     trace = folder / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "trace=connect,bind"] if can_trace() else []
     done = host.run(*strace, sys.executable, STAND_INS, "private", free_port())
-    return host, done, json.loads(done.stdout.rpartition("FACTS ")[2]), trace
+    return host, done, json.loads(done.stdout.rpartition("FACTS ")[2].splitlines()[0]), trace
 
 
 def test_it_serves_and_works_twice_in_one_process_under_a_long_tmpdir(used_twice):

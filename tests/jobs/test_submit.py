@@ -21,7 +21,7 @@ RAY_JOB = ENTRYPOINTS / "ray-job.sh"
 
 def test_local_sh_leaves_a_private_token_that_rays_own_cli_finds(laptop):
     assert stat.S_IMODE((laptop.home / ".ray" / "auth_token").stat().st_mode) == 0o600
-    assert "Active" in until(lambda: (text := laptop.run("ray", "status").stdout) and "Active" in text and text)
+    until(lambda: "Active" in laptop.run("ray", "status", f"--address={laptop.address}").stdout)
 
 
 def test_sourcing_local_sh_reuses_the_head_and_exports_the_contract(laptop):
@@ -135,8 +135,9 @@ def test_after_kill_9_the_next_submit_removes_what_was_ours_and_nothing_else(lap
     victim = facts(victim_log)
     neighbour_id, neighbour_log = start("tenant")
     strangers_app = laptop.run(sys.executable, STAND_INS, "stranger", laptop.serve_port, RAY_ADDRESS=laptop.address)
-    strangers_url = json.loads(strangers_app.stdout.rpartition("FACTS ")[2])["url"]
-    laptop.run("ray", "job", "submit", "--no-wait", "--submission-id", "theirs", "--", "sleep", "600")
+    strangers_url = json.loads(strangers_app.stdout.rpartition("FACTS ")[2].splitlines()[0])["url"]
+    here = f"--address={laptop.address}"  # Other tests' clusters may be running on this machine.
+    laptop.run("ray", "job", "submit", here, "--no-wait", "--submission-id", "theirs", "--", "sleep", "600")
     neighbour = facts(neighbour_log)
     # The same job id, on another cluster.
     elsewhere = {"RELAX_OWNER": "0" * 56 + ":" + victim["mark"]["RELAX_OWNER"].partition(":")[2]}
@@ -169,7 +170,7 @@ def test_after_kill_9_the_next_submit_removes_what_was_ours_and_nothing_else(lap
         assert bystander.poll() is None and any("sglang" in p.name() for p in marked(neighbour["mark"]))
         jobs = json.loads(laptop.run("relax", "status", "--json").stdout)["jobs"]
         assert {job["id"] for job in jobs if job["status"] == "RUNNING"} == {"theirs", neighbour_id}
-        groups = json.loads(laptop.run("ray", "list", "placement-groups", "--format", "json").stdout)
+        groups = json.loads(laptop.run("ray", "list", "placement-groups", here, "--format", "json").stdout)
         assert {row["name"] for row in groups if row["state"] == "CREATED"} == {"relax-actor", neighbour["group"]}
     finally:
         bystander.kill()

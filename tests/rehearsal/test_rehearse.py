@@ -34,6 +34,7 @@ def rehearse(folder, *words):
 
 
 @pytest.mark.cluster
+@pytest.mark.thorough
 @pytest.mark.parametrize(("script", "layout"), [(DENSE, "TP 2 x PP 1 x CP 1 x DP 2"), (MOE, "experts at TP 1 x EP 2")])
 def test_a_shipped_script_rehearses_from_its_shape_file(tmp_path, script, layout):
     pytest.importorskip("megatron")

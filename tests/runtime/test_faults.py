@@ -15,7 +15,7 @@ from tests.runtime.jobs import BATCH, ROWS, Job, relax
 
 pytestmark = pytest.mark.cluster
 
-# Each kill costs a start-up. RELAX_TEST_KILLS=10 is the thorough run.
+# Each kill costs a start-up. RELAX_TEST_KILLS=10 adds kills at random moments.
 KILLS = int(os.environ.get("RELAX_TEST_KILLS", "2"))
 STEPS = max(9, 3 * KILLS + 3)
 # Everything that a resume must carry: the schedule, the reference, the adaptive KL, and several updates a step.
@@ -66,6 +66,7 @@ def kill_repeatedly(job):
     return job.start().finish()
 
 
+@pytest.mark.timeout(450 * KILLS)
 def test_a_run_killed_again_and_again_ends_bit_identical(tiny_model, tmp_path, unbroken):
     with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 1 --keep-checkpoints 99") as job:
         kill_repeatedly(job)
@@ -75,6 +76,8 @@ def test_a_run_killed_again_and_again_ends_bit_identical(tiny_model, tmp_path, u
     assert job.steps()[-1]["kl_scale"] > 1.5
 
 
+@pytest.mark.thorough
+@pytest.mark.timeout(450 * KILLS)
 def test_an_asynchronous_run_killed_again_and_again_trains_each_prompt_once_an_epoch(tiny_model, tmp_path):
     flags = f"{STATEFUL} --save-interval 1 --keep-checkpoints 99 --max-staleness 2 --partial-rollout"
     with Job(tiny_model, tmp_path, flags) as job:
