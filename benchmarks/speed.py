@@ -68,9 +68,12 @@ def floor_seconds(workload: str, response: float, flops: float) -> float:
 
 
 def compare_steps(workloads: list[str], steps: int, device: str) -> None:
-    flops, headline, stages = best_flops(device), [], []
+    flops, runs, headline, stages = best_flops(device), {}, [], []
     for workload in workloads:
-        trl, ours = run_trl(workload, steps, device), run_relax(relax_flags(workload, steps, device))
+        runs[workload] = run_trl(workload, steps, device), run_relax(relax_flags(workload, steps, device))
+        flops = max(flops, best_flops(device))  # A shared machine has slow minutes.
+        print(f"{workload}: measured", file=sys.stderr)
+    for workload, (trl, ours) in runs.items():
         seconds, length = ours.mean("seconds"), ours.mean("completion_len_mean")
         floor = floor_seconds(workload, length, flops)
         times = [f"{trl.mean('seconds'):.1f}", f"{seconds:.2f}", f"{trl.mean('seconds') / seconds:.1f}x"]
@@ -85,7 +88,6 @@ def compare_steps(workloads: list[str], steps: int, device: str) -> None:
         rest = seconds - sum(busy)
         parts = [*busy, generation + training - sum(busy), ours.mean("sync_time_s")]
         stages.append([workload, *(f"{part:.3f}" for part in parts), f"{rest / seconds:.1%}", f"{ours.start_s:.1f}"])
-        print(f"{workload}: {times[0]} s against {times[1]} s", file=sys.stderr)
     print(f"The best fp32 matrix product here reaches {flops / 1e9:.0f} GFLOP/s.\n")
     columns = ["TRL s", "Relax s", "Speed-up", "TRL GB", "Relax GB", "Tokens/s", "Response, TRL / Relax"]
     print_table(["Workload", *columns, "Floor s (share)"], headline)

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from relax.errors import RelaxError, UsageError
@@ -21,16 +21,19 @@ class Connection:
 
 
 @contextlib.contextmanager
-def connect(address: str | None, *, num_gpus: int | None = None) -> Iterator[Connection]:
+def connect(
+    address: str | None, *, num_gpus: int | None = None, meanwhile: Callable[[], object] | None = None
+) -> Iterator[Connection]:
     """Joins the cluster at `address` or RAY_ADDRESS, which Ray sets inside its jobs.
 
-    With neither, or with "local", starts a private cluster that has `num_gpus` logical GPUs (None: those detected).
+    With neither, or with "local", starts a private cluster that has `num_gpus` logical GPUs (None: those detected),
+    and calls `meanwhile` while it starts.
     """
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with contextlib.ExitStack() as stack:
         stack.enter_context(processes.variables(network.without_proxy([])))
         if address == "local":
-            address = stack.enter_context(private.private_cluster(num_gpus))
+            address = stack.enter_context(private.private_cluster(num_gpus, meanwhile))
             connection = Connection(auth.find_token(), private=True)
         else:
             address, token = stack.enter_context(_existing_cluster(address))

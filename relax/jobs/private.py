@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -45,7 +45,7 @@ def _listen_on_loopback() -> None:
 
 
 @contextlib.contextmanager
-def private_cluster(num_gpus: int | None) -> Iterator[str]:
+def private_cluster(num_gpus: int | None, meanwhile: Callable[[], object] | None) -> Iterator[str]:
     """Yields the cluster's address, with this process's environment set up to join it."""
     folder = new_folder()
     with contextlib.ExitStack() as stack:
@@ -61,4 +61,6 @@ def private_cluster(num_gpus: int | None) -> Iterator[str]:
 
         # Ray reads its variable for this when it is imported, which may have happened already.
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        if meanwhile:
+            meanwhile()
         yield keeper.address()

@@ -45,7 +45,7 @@ def relax(tmp_path, monkeypatch, capsys):
     for name in SCRIPT_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("relax.preflight.plan.local_gpus", lambda: 0)
-    monkeypatch.setattr("relax.jobs.private.private_cluster", lambda _: pytest.fail("Ray was started"))
+    monkeypatch.setattr("relax.jobs.private.private_cluster", lambda *_: pytest.fail("Ray was started"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     logger = logging.getLogger("relax")
     for name in ("handlers", "propagate"):  # Put back afterwards: `main` points the logger at this test's stderr.

@@ -1,0 +1,143 @@
+"""Brings the roles up, runs the loop, takes them down, and does so again after a loss."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import threading
+from pathlib import Path
+
+from relax.checkpoint.store import Checkpoint, CheckpointStore
+from relax.errors import RelaxError
+from relax.jobs.connection import Connection
+from relax.jobs.visibility import verify_paths
+from relax.preflight.layout import plan_layout
+from relax.preflight.plan import Plan
+from relax.record import Recorder
+from relax.rewards.grader import Grader
+from relax.rollout.supply import Supply
+from relax.runtime.engines import Engines
+from relax.runtime.journal import Journal
+from relax.runtime.loop import Loop, Terminated
+from relax.runtime.placement import Placer, cluster_gpus, live_nodes
+from relax.runtime.saving import Saver
+from relax.runtime.serving import Fronts
+from relax.runtime.trainers import Trainers
+from relax.runtime.waiting import Lost, all_of, in_background, unless
+
+logger = logging.getLogger(__name__)
+
+
+async def run_with_restarts(
+    plan: Plan, checkpoint: Checkpoint | None, connection: Connection, recorder: Recorder
+) -> None:
+    settings, stop = plan.settings, asyncio.Event()
+    if threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    fronts = Fronts(connection, plan.run_dir)
+    placer = Placer(settings, plan_layout(settings, cluster_gpus()), connection.private)
+    placer.check_capacity(placer.layout)
+    try:
+        for restart in range(settings.max_restarts + 1):
+            try:
+                return await _attempt(plan, checkpoint, fronts, placer, recorder, stop)
+            except Lost as loss:
+                if restart == settings.max_restarts:
+                    raise RelaxError(f"{loss} The run has used up its {restart} restarts (--max-restarts).") from None
+                checkpoint = plan.checkpoint_to_resume()
+                origin = checkpoint.folder if checkpoint else "the beginning, as there is no checkpoint yet"
+                logger.warning(
+                    "warning: restart %d of %d, from %s: %s", restart + 1, settings.max_restarts, origin, loss
+                )
+                recorder.rewind(checkpoint.step if checkpoint else 0)
+                recorder.log_event("restart", reason=str(loss))
+    finally:
+        fronts.remove()
+
+
+async def _attempt(
+    plan: Plan, checkpoint: Checkpoint | None, fronts: Fronts, placer: Placer, recorder: Recorder, stop: asyncio.Event
+) -> None:
+    settings, step = plan.settings, checkpoint.step if checkpoint else 0
+    CheckpointStore(plan.run_dir).set_aside_after(step)
+    dtype = settings.dtype_on("cuda" if placer.layout.trainer_on_gpu else "cpu")
+    journal = Journal(settings, recorder, step, dtype)
+
+    async def stopped_early() -> None:
+        await stop.wait()
+        raise Terminated("stopped by SIGTERM while starting.")
+
+    async with contextlib.AsyncExitStack() as stack:
+        grader = held_out_grader = stack.enter_context(Grader(settings))
+        if plan.held_out:
+            held_out_grader = stack.enter_context(Grader(settings.for_evaluation()))
+        stack.callback(placer.close)
+        seats = await unless(stopped_early(), placer.trainer_seats())
+        await in_background(_verify_files, plan, checkpoint, {seat.node for seat in seats}, placer)
+        trainers = Trainers(settings, placer, fronts, seats)
+        stack.callback(trainers.close)
+        engines = Engines(settings, placer, fronts, trainers, recorder, step)
+        supply = Supply(
+            settings, plan.prompts, plan.task.training_episodes(engines.generate), plan.scoring(grader.score)
+        )
+        stack.callback(supply.close)
+        saver = Saver(plan, trainers, journal, step)
+        stack.push_async_callback(saver.abandon)
+        loop = Loop(plan, supply, trainers, engines, saver, journal, held_out_grader.score, stop, step)
+        if checkpoint:
+            supply.restore(checkpoint.state["supply"], step)
+            loop.kl_scale = checkpoint.state["kl_scale"]
+        trainer_ready = asyncio.Event()
+
+        async def start_trainer() -> None:
+            async with engines.weights_steady:
+                await trainers.start(checkpoint.folder if checkpoint else None)
+                if placer.layout.colocate:
+                    await trainers.call("offload")
+            recorder.log_event(
+                "trainer_started",
+                dtype=dtype,
+                pids=trainers.pids,
+                nodes=[s.ip for s in seats],
+                gpus=[s.gpus for s in seats],
+            )
+            trainer_ready.set()
+
+        async def start_fronts() -> None:
+            if not fronts.ready.is_set():
+                await in_background(fronts.deploy)
+                recorder.log_event("routes", None, **fronts.urls)
+                fronts.ready.set()
+
+        async def supervise() -> None:
+            if placer.layout.colocate:  # An engine sizes its cache by the memory that it finds free.
+                await trainer_ready.wait()
+            await engines.supervise()
+
+        async def work() -> None:
+            await unless(stopped_early(), all_of(start_trainer(), start_fronts(), engines.started.wait()))
+            logger.info("Started %s.", placer.layout)
+            await loop.run()
+
+        try:
+            await unless(supervise(), work())
+        finally:
+            if loop.step > step:
+                logger.info("%s", journal.doctor.summary())
+
+
+def _verify_files(plan: Plan, checkpoint: Checkpoint | None, trainer_nodes: set[str], placer: Placer) -> None:
+    """On the trainer's nodes, and on every node that an engine could be placed on."""
+    settings, resource = plan.settings, "GPU" if placer.layout.gpus_per_engine else "CPU"
+    nodes = trainer_nodes | {node["NodeID"] for node in live_nodes() if node["Resources"].get(resource)}
+    paths = {
+        "the model": settings.hf_checkpoint,
+        "the reference model": settings.ref_load if settings.needs_reference else None,
+        "the checkpoint": checkpoint.folder if checkpoint else None,
+        "the data": settings.prompt_data,
+    }
+    # Data inside an uploaded working directory reaches each node with its first worker, and needs no check.
+    readable = {label: str(path) for label, path in paths.items() if path and Path(path).is_absolute()}
+    verify_paths(
+        nodes, {label: path for label, path in readable.items() if "runtime_resources" not in path}, plan.run_dir
+    )
