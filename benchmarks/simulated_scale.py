@@ -25,6 +25,7 @@ from relax.backends.protocols import Completion, Request
 from relax.config.settings import Settings
 from relax.jobs.connection import connect
 from relax.preflight.task import Task
+from relax.process import prepare_process
 from relax.record import Recorder
 from relax.rollout.supply import Supply
 from relax.runtime.journal import Journal
@@ -40,12 +41,12 @@ GROUP = 8
 
 @ray.remote(num_cpus=0, runtime_env={"env_vars": KEEP_FREED_MEMORY})
 class Simulated:
-    def generate(self, requests: list[Request]) -> list[list[Completion]]:
+    def generate(self, requests: list[Request]) -> "ray.ObjectRef[list[list[Completion]]]":
         def completion(seed: int, length: int) -> Completion:
             tokens, log_probs = np.arange(length, dtype=np.int32), np.full(length, -1, np.float32)
             return Completion(tokens, log_probs, 0, "length", text=f"{seed % 1000:3d} " * length)
 
-        return [[completion(seed, r.sampling.max_new_tokens) for seed in r.seeds] for r in requests]
+        return ray.put([[completion(seed, r.sampling.max_new_tokens) for seed in r.seeds] for r in requests])
 
     def train(self, batch: Batch, step: int, kl_scale: float) -> Lesson:
         return Lesson(dict.fromkeys(("nan_count", "inf_count", "entropy_mean", "grad_norm"), 0), [0.0] * len(batch))
@@ -90,7 +91,7 @@ async def run(
     async def train(batch: Batch, step: int, kl_scale: float) -> Lesson:
         return await fronts.call("trainer", "train", [actor], [ray.put(batch)], step, kl_scale)
 
-    episodes = task.training_episodes(lambda requests: fronts.call("rollout", "generate", requests))
+    episodes = task.training_episodes(fronts.generate)
     with tempfile.TemporaryDirectory() as folder, Recorder(folder) as recorder:
         parts: list[Any] = [
             SimpleNamespace(settings=settings, held_out={}),
@@ -110,7 +111,7 @@ async def measure(fronts: Fronts) -> None:
     actor, rows = Simulated.remote(), []
     _, memory = await run(fronts, actor, 4, 32, 64, 1000)
     for engines, samples in ((64, 1024), (128, 2048), (256, 4096)):
-        seconds, _ = await run(fronts, actor, engines, samples, 8000, 6)
+        seconds, _ = await run(fronts, actor, engines, samples, 8000, 12)
         rows.append([str(engines), f"{samples:,}", f"{seconds:.2f}", f"{seconds / samples * 1e3:.2f}"])
     print_table(["Simulated engines", "Samples of 8,000 tokens", "Overhead s a step", "ms a sample"], rows)
     print_table(
@@ -120,6 +121,7 @@ async def measure(fronts: Fronts) -> None:
 
 
 if __name__ == "__main__":
+    prepare_process()
     logging.getLogger("relax").setLevel(logging.WARNING)
     with connect("local") as connection, tempfile.TemporaryDirectory() as scratch:
         asyncio.run(measure(Fronts(connection, Path(scratch))))

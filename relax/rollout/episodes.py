@@ -1,5 +1,6 @@
 """Turns prompts into groups of samples."""
 
+import bisect
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -122,7 +123,7 @@ def to_batch(groups: list[Group], version: int) -> Batch:
             sample.routed_experts,
             sample.reward,
             sample.group_index,
-            on_policy_from=0 if versions[0] == version else int((versions < version).sum()),
+            on_policy_from=bisect.bisect_left(versions, version),
         )
         batch.append(trajectory)
     return batch

@@ -158,15 +158,16 @@ class EngineActor:
         self._tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code)
         return pickle.dumps(getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus))
 
-    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+    async def generate(self, requests: Sequence[Request]) -> ray.ObjectRef[list[list[Completion]]]:
+        """A reference, which the router passes on unread."""
         started = time.perf_counter()
         groups = await self._engine.generate(requests)
         seconds = time.perf_counter() - started
-        return await asyncio.to_thread(
-            lambda: [
-                [replace(c, text=response_text(self._tokenizer, c), seconds=seconds) for c in group] for group in groups
-            ]
-        )
+
+        def finished(completion: Completion) -> Completion:
+            return replace(completion, text=response_text(self._tokenizer, completion), seconds=seconds)
+
+        return await asyncio.to_thread(lambda: ray.put([list(map(finished, group)) for group in groups]))
 
     async def pause(self) -> None:
         """Returns once nothing is running. Nothing starts until `finish_update`."""

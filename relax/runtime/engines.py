@@ -66,7 +66,7 @@ class Engines:
         self.started = asyncio.Event()
 
     async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
-        return await self._fronts.call("rollout", "generate", requests)
+        return await self._fronts.generate(requests)
 
     async def supervise(self) -> NoReturn:
         """Runs for as long as the run does. Raises when an engine cannot be had."""

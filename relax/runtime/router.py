@@ -5,11 +5,11 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
-from relax.backends.protocols import Completion, Request
+from relax.backends.protocols import Request
 from relax.runtime.routes import Routes
 from relax.runtime.scaling import request_engines
 from relax.runtime.waiting import all_of, cancel, explain
@@ -22,6 +22,14 @@ class Roster:
     edition: int
     engines: dict[str, Any]
     draining: frozenset[str] = frozenset()
+
+
+class Ticket(NamedTuple):
+    """Where a group's completions lie. They go from the engine to the controller without passing through the router."""
+
+    answer: Any
+    """Ray's reference to the groups of one call."""
+    position: int
 
 
 @dataclass
@@ -64,7 +72,7 @@ class Router:
             self._updated.set()
         return self._edition, {name: (engine.load, engine.fault) for name, engine in self._engines.items()}
 
-    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+    async def generate(self, requests: Sequence[Request]) -> list[Ticket]:
         while not (engines := [e for e in self._engines.values() if not (e.draining or e.fault)]):
             self._updated.clear()
             await self._updated.wait()
@@ -76,13 +84,13 @@ class Router:
             shares.setdefault(position, []).append(index)
         answers = await all_of(*(self._ask(engines[p], [requests[i] for i in share]) for p, share in shares.items()))
         found = {
-            i: group
-            for share, groups in zip(shares.values(), answers, strict=True)
-            for i, group in zip(share, groups, strict=True)
+            i: ticket
+            for share, tickets in zip(shares.values(), answers, strict=True)
+            for i, ticket in zip(share, tickets, strict=True)
         }
         return [found[index] for index in range(len(requests))]
 
-    def _ask(self, engine: _Engine, requests: list[Request]) -> "asyncio.Future[list[list[Completion]]]":
+    def _ask(self, engine: _Engine, requests: list[Request]) -> "asyncio.Future[list[Ticket]]":
         """Counts the load at once, so that the next call's choice already sees it."""
         cost = sum(map(_cost, requests))
         engine.load += cost
@@ -94,14 +102,14 @@ class Router:
         task.add_done_callback(unload)
         return task
 
-    async def _answer(self, engine: _Engine, requests: list[Request]) -> list[list[Completion]]:
+    async def _answer(self, engine: _Engine, requests: list[Request]) -> list[Ticket]:
         call = engine.handle.generate.remote(requests)
         answer, gone = asyncio.ensure_future(call), asyncio.ensure_future(engine.gone.wait())
         try:
             await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
                 if not (error := answer.exception()):
-                    return answer.result()
+                    return [Ticket(answer.result(), position) for position in range(len(requests))]
                 engine.fault = engine.fault or explain(error)
         finally:
             if not answer.done():

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
+from relax.backends.protocols import Completion, Request
 from relax.errors import RelaxError
 from relax.jobs.connection import Connection
 from relax.jobs.ownership import owned_name, owner_environment
 from relax.runtime.actors import free_port
-from relax.runtime.router import Router
+from relax.runtime.router import Router, Ticket
 from relax.runtime.trainer_front import TrainerFront
-from relax.runtime.waiting import explain
+from relax.runtime.waiting import all_of, explain
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +105,20 @@ class Fronts:
                 if isinstance(answer, RelaxError):
                     raise answer
                 return answer
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        """Asks again if an engine is lost before its answer has been fetched."""
+        attempts = itertools.count(1)
+        while True:
+            tickets: list[Ticket] = await self.call("rollout", "generate", requests)
+            references = list({ticket.answer for ticket in tickets})
+            try:
+                answers = dict(zip(references, await all_of(*references), strict=True))
+            except RayError as error:
+                if next(attempts) == ATTEMPTS:
+                    raise RelaxError(f"the engines' answers keep being lost: {explain(error)}") from None
+            else:
+                return [answers[ticket.answer][ticket.position] for ticket in tickets]
 
     def remove(self) -> None:
         if self._connection.private:  # The whole cluster is about to go, and faster.

@@ -3,8 +3,13 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+from ray.exceptions import RayError
+
 from relax.backends.protocols import Request, Sampling
-from relax.runtime.router import Roster, Router
+from relax.errors import RelaxError
+from relax.runtime.router import Roster, Router, Ticket
+from relax.runtime.serving import Fronts
 
 
 def engine(name, gate=None, broken=False):
@@ -16,6 +21,10 @@ def engine(name, gate=None, broken=False):
         return [[(name, request.tokens[0])] * len(request.seeds) for request in requests]
 
     return SimpleNamespace(generate=SimpleNamespace(remote=generate))
+
+
+def redeem(tickets):
+    return [ticket.answer[ticket.position] for ticket in tickets]
 
 
 def group(mark, samples):
@@ -31,7 +40,7 @@ def test_each_group_goes_whole_to_the_least_loaded_engine(tmp_path):
         later = asyncio.create_task(router.generate([group(mark, 2) for mark in (1, 2, 3, 4)]))
         await asyncio.sleep(0)
         gate.set()
-        return await busy + await later, await router.exchange(None)
+        return redeem(await busy + await later), await router.exchange(None)
 
     groups, (_, loads) = asyncio.run(scenario())
     assert groups == [[("a", 0)] * 5, [("b", 1)] * 2, [("b", 2)] * 2, [("b", 3)] * 2, [("a", 4)] * 2]
@@ -46,6 +55,27 @@ def test_requests_of_a_failed_engine_wait_for_the_next_one(tmp_path):
         while not (fault := (await router.exchange(None))[1]["a"][1]):
             await asyncio.sleep(0)
         await router.exchange(Roster(2, {"b": engine("b")}))
-        return fault, await answer
+        return fault, redeem(await answer)
 
     assert asyncio.run(scenario()) == ("out of order", [[("b", 7)]])
+
+
+def generate_while_losing(answers):
+    losses = iter(range(answers))
+
+    async def fetch():
+        if next(losses, None) is not None:
+            raise RayError("its node is gone")
+        return ["first", "second"]
+
+    async def call(*_):
+        answer = asyncio.ensure_future(fetch())
+        return [Ticket(answer, 1), Ticket(answer, 0)]
+
+    return asyncio.run(Fronts.generate(SimpleNamespace(call=call), [group(0, 1), group(1, 1)]))
+
+
+def test_answers_lost_on_their_way_are_asked_for_again_but_not_for_ever():
+    assert generate_while_losing(2) == ["second", "first"]
+    with pytest.raises(RelaxError, match="keep being lost: its node is gone"):
+        generate_while_losing(100)
