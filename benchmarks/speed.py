@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument(
         "--parts", nargs="+", choices=["steps", "engines", "scale"], default=["steps", "engines", "scale"]
     )
-    parser.add_argument("--steps", type=int, default=3, help="the first is not counted")
+    parser.add_argument("--steps", type=int, default=5, help="the first is not counted")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="memory is the host's either way")
     arguments = parser.parse_args()
     if "steps" in arguments.parts:

@@ -15,7 +15,7 @@ from relax.sample import Batch, Ints
 # Those are about this share of a token's activations.
 SHARED_TOKEN_COST = 1 / 16
 # On a CPU a larger pass makes no product faster, and only takes more memory.
-CPU_PASS_TOKENS = 1024
+CPU_PASS_TOKENS = 640
 
 
 @dataclass(frozen=True)

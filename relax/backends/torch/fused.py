@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from relax.backends.torch.native.gate import gated, gated_backward
-from relax.backends.torch.products import linear
+from relax.backends.torch.products import linear, product
 
 # Rows of logits that stay in a core's cache from the softmax to the entropy.
 CACHED_ROWS = 8
@@ -24,10 +24,10 @@ class RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (x, weight, scale), (gradient,) = ctx.saved_tensors, gradients
         unit = x * scale
-        product = gradient * unit
-        along = (product @ weight)[..., None]
+        scaled = gradient * unit
+        along = (scaled @ weight)[..., None]
         of_x = (gradient * weight).addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(scale)
-        return of_x, product.flatten(0, -2).sum(0), None
+        return of_x, scaled.flatten(0, -2).sum(0), None
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
@@ -63,8 +63,9 @@ class GatedMLP(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (x, gate, up, gate_weight, up_weight, down_weight), (gradient,) = ctx.saved_tensors, gradients
-        inner, of_gate, of_up = gated_backward(gate, up, gradient @ down_weight)
-        return (of_gate @ gate_weight).addmm_(of_up, up_weight), of_gate.T @ x, of_up.T @ x, gradient.T @ inner
+        inner, of_gate, of_up = gated_backward(gate, up, product(gradient, down_weight))
+        of_x = product(of_gate, gate_weight).add_(product(of_up, up_weight))
+        return of_x, of_gate.T @ x, of_up.T @ x, gradient.T @ inner
 
 
 class LogProbs(torch.autograd.Function):
@@ -77,7 +78,7 @@ class LogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, states: torch.Tensor, weight: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        values = states @ weight.T
+        values = product(states, weight.T)
         chosen, log_totals, entropy = values[rows, tokens], [], []
         for block in values.split(CACHED_ROWS):
             peak = block.amax(1, keepdim=True)
@@ -94,6 +95,6 @@ class LogProbs(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (states, weight, rows, tokens, probabilities), gradient = ctx.saved_tensors, gradients[0][:, None]
         of_total = -gradient.new_zeros(len(states), 1).index_add_(0, rows, gradient)
-        of_states = (probabilities @ weight).mul_(of_total).index_add_(0, rows, weight[tokens] * gradient)
+        of_states = product(probabilities, weight).mul_(of_total).index_add_(0, rows, weight[tokens] * gradient)
         of_weight = (probabilities.T @ (states * of_total)).index_add_(0, tokens, states[rows] * gradient)
         return of_states, of_weight, None, None

@@ -1,6 +1,7 @@
-"""Faster matrix products for the few rows of a decoding pass on a CPU."""
+"""Faster fp32 matrix products on a CPU."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,27 @@ import torch.nn.functional as F
 MOST_ROWS = 64
 ROW_BLOCK = 8
 HAS_MKL = torch.backends.mkl.is_available()
+# MKL uses AVX-512 only on Intel's processors. oneDNN, which torch also carries, uses it wherever it is.
+HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """`rows @ matrix`, outside autograd."""
+    if HAS_ONEDNN and len(rows) > MOST_ROWS:
+        return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
+    return rows @ matrix
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(rows, weight)
+        return product(rows, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (rows, weight), (gradient,) = ctx.saved_tensors, gradients
+        return product(gradient, weight), gradient.T @ rows
 
 
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -17,8 +39,8 @@ def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None =
     """
     count = rows.shape[0]
     if count > MOST_ROWS or not HAS_MKL or torch.is_grad_enabled():
-        return F.linear(rows, weight, bias)
-    if count > ROW_BLOCK // 2 and count % ROW_BLOCK:  # A ragged last block costs another pass over the weights.
+        result = _Linear.apply(rows, weight)
+    elif count > ROW_BLOCK // 2 and count % ROW_BLOCK:  # A ragged last block costs another pass over the weights.
         result = torch.mm(weight, F.pad(rows, (0, 0, 0, -count % ROW_BLOCK)).contiguous().T).T[:count]
     else:
         result = torch.mm(weight, rows.contiguous().T).T
