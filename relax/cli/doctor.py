@@ -191,4 +191,6 @@ def _wrap(label: str, text: str) -> str:
 
 def _limits_of(diagnosis: Diagnosis) -> list[str]:
     lines = [f"  {name}: {one_line(reason, 300)}" for name, reason in diagnosis.not_judged.items()]
-    return (["Not judged:", *lines] if lines else []) + [f"Note: {one_line(note, 300)}." for note in diagnosis.notes]
+    notes = [f"Note: {one_line(note, 300)}." for note in diagnosis.notes]
+    unmoved = [diagnosis.unmoved_reward] if diagnosis.unmoved_reward else []
+    return unmoved + (["Not judged:", *lines] if lines else []) + notes

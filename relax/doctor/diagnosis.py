@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from relax.config.doctor import Thresholds, read_thresholds
+from relax.doctor.detectors.learning_signal import unmoved_reward
 from relax.doctor.findings import RANK, Diagnosis, Finding
 from relax.doctor.history import POSITIONAL, CannotJudge, History
 from relax.doctor.series import Values
@@ -26,7 +27,7 @@ def diagnose(run: Run, thresholds: Thresholds | Mapping[str, float] | None = Non
     columns, notes = _columns_of(run)
     diagnosis = examine(History(columns, settings_of(run), limits))
     findings = [replace(finding, samples=_samples_of(run, finding)) for finding in diagnosis.findings]
-    return Diagnosis(findings, diagnosis.not_judged, run.problems + notes)
+    return replace(diagnosis, findings=findings, notes=run.problems + notes)
 
 
 def settings_of(run: Run) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def examine(history: History) -> Diagnosis:
             continue
         if finding:
             findings.append(replace(finding, signature_id=name, suggested_actions=list(signature.remedies)))
-    return Diagnosis(ranked(findings), not_judged)
+    return Diagnosis(ranked(findings), not_judged, unmoved_reward=unmoved_reward(history))
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

@@ -57,6 +57,8 @@ class Diagnosis:
     """Why, for each signature that could not be judged."""
     notes: list[str] = field(default_factory=list)
     """Flaws in the recording that limit the answer."""
+    unmoved_reward: str | None = None
+    """Set, to a sentence with the figures, if the mean reward has not risen by more than its noise."""
 
     @property
     def critical(self) -> bool:

@@ -40,6 +40,7 @@ class LiveDoctor:
         self._rows = self._rows_waiting = 0
         self._seconds_waiting = 0.0
         self._complained = False
+        self._unmoved_reward: str | None = None
         self.findings: list[Finding] = []
         """What holds as of the last examination, worst first."""
         self.halt: Finding | None = None
@@ -86,7 +87,7 @@ class LiveDoctor:
             return "\n".join(["Doctor's findings, worst first:", *lines])
         if max((len(steps) for steps, _ in self._columns.values()), default=0) < self._limits.min_steps:
             return f"Doctor: no trend can be judged in fewer than {self._limits.min_steps} steps."
-        return "Doctor: nothing looks wrong."
+        return f"Doctor: no warning. {self._unmoved_reward}" if self._unmoved_reward else "Doctor: nothing looks wrong."
 
     def _warrants_halt(self, finding: Finding) -> bool:
         sure = finding.severity == "critical" and finding.confidence >= self._limits.halt_confidence
@@ -128,7 +129,8 @@ class LiveDoctor:
 
     def _examine(self) -> None:
         self._rows_waiting, self._seconds_waiting = 0, 0.0
-        findings = examine(History(self._columns, self._settings, self._limits)).findings
+        diagnosis = examine(History(self._columns, self._settings, self._limits))
+        findings, self._unmoved_reward = diagnosis.findings, diagnosis.unmoved_reward
         # An onset that has passed into the thinned values was placed better when it was recent.
         earlier = {finding.signature_id: finding for finding in self.findings}
         for i, finding in enumerate(findings):

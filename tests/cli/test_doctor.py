@@ -58,7 +58,8 @@ def test_a_warning_or_no_finding_gives_status_0(relax, sick):
     status, out, _ = relax("doctor", sick, "--threshold", "kl=2")
     assert status == 0 and "WARNING KL_BLOWUP" in out
     status, out, _ = relax("doctor", sick, "--threshold", "kl=9")
-    assert (status, out) == (0, "sick: steps 1 to 100; 18 of 18 signatures judged; no findings.\n")
+    assert status == 0 and out.startswith("sick: steps 1 to 100; 18 of 18 signatures judged; no findings.\n")
+    assert "KL_BLOWUP" not in out
 
 
 def test_the_list_of_thresholds_is_a_thresholds_file(relax, sick, tmp_path):

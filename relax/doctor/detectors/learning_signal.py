@@ -9,6 +9,7 @@ from relax.doctor.series import Series, Stretch
 
 NO_SPREAD = 1e-7
 NEARLY_ALL = 0.95
+FEWEST_COMPARED, MOST_COMPARED = 4, 60  # A live doctor keeps 60 steps whole from the start of a run.
 
 
 def degenerate_groups(history: History) -> Finding | None:
@@ -72,4 +73,20 @@ def reward_std_death(history: History) -> Finding | None:
         threshold=limit,
         excuse=history.progress.excuse,
         also=(reward,),
+    )
+
+
+def unmoved_reward(history: History) -> str | None:
+    """A sentence, if the reward ends no higher than it began. It is no finding, since the run may only be short."""
+    reward = history.optional("reward_mean", least=4 * FEWEST_COMPARED)
+    if reward is None or history.progress.excuse:
+        return None
+    part = min(len(reward) // 4, MOST_COMPARED)
+    first, last = reward.values[:part], reward.values[-part:]
+    noise = np.hypot(reward.derive(first).noise, reward.derive(last).noise)
+    if last.mean() - first.mean() > 2 * noise / part**0.5:
+        return None
+    return (
+        f"The mean reward has not risen by more than its noise: {first.mean():.3g} over the first {part} steps, "
+        f"and {last.mean():.3g} over the last {part}."
     )
