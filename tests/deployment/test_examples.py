@@ -71,7 +71,8 @@ def test_manifests_agree_with_the_repository():
 
 def test_the_slurm_script_gives_every_node_what_the_entrypoint_needs(tmp_path, monkeypatch):
     srun = tmp_path / "srun"
-    srun.write_text(f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv[1:], dict(os.environ)]))\n")
+    code = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
+    srun.write_text(f'#!/bin/sh\nexec "{sys.executable}" -c "{code}" "$@"\n')
     srun.chmod(0o755)
     slurm = {"SLURM_JOB_NODELIST": "gpu[07-10]", "SLURM_NNODES": "4", "MASTER_ADDR": "stale"}
     given = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path), **slurm}

@@ -26,9 +26,8 @@ def test_local_sh_leaves_a_private_token_that_rays_own_cli_finds(laptop):
 
 def test_sourcing_local_sh_reuses_the_head_and_exports_the_contract(laptop):
     names = "RELAX_ENTRYPOINT_MODE RAY_ADDRESS MODEL_CONFIG_DIR RUNTIME_ENV_JSON"
-    done = laptop.run(
-        "bash", "-xc", f'source {ENTRYPOINTS}/local.sh; printenv {names}; echo "$-"', "-", "down", HF_TOKEN="hf_hush"
-    )
+    script = f'source "{ENTRYPOINTS}/local.sh"; printenv {names}; echo "$-"'
+    done = laptop.run("bash", "-xc", script, "-", "down", HF_TOKEN="hf_hush")
     mode, address, shapes, runtime_env, options = done.stdout.splitlines()
     assert (mode, address, shapes) == ("local", laptop.address, str(ENTRYPOINTS.parent / "models"))
     assert json.loads(runtime_env)["env_vars"]["MASTER_ADDR"] == "127.0.0.1"

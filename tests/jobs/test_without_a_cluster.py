@@ -78,7 +78,8 @@ def test_a_run_scripts_command_can_be_captured_without_starting_anything(tmp_pat
     assert argv[4:8] == ["--hf-checkpoint", "/models/SmolLM2-135M-Instruct", "--num-rollout", "3"]
     assert argv[-2:] == ["--system-prompt", "two words"]
 
-    older = f'source {ENTRYPOINTS}/local.sh\nray job submit --runtime-env-json="$RUNTIME_ENV_JSON" -- python3 a.py -- b'
+    older = f'source "{ENTRYPOINTS}/local.sh"\n'
+    older += 'ray job submit --runtime-env-json="$RUNTIME_ENV_JSON" -- python3 a.py -- b'
     host.run("bash", "-eu", host.script("older.sh", older))
     assert json.loads((tmp_path / "argv").read_text()) == ["python3", "a.py", "--", "b"]
     assert [path.name for path in (*host.home.iterdir(), *host.cwd.iterdir())] == ["older.sh"]
