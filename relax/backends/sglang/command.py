@@ -124,12 +124,19 @@ def server_environment(settings: Settings, device: str, ranks: int, threads: int
         "GLOO_SOCKET_IFNAME": "lo",
         "SGLANG_USE_CPU_ENGINE": "1" if device == "cpu" else "0",
     }
+    # After a crash it would wait a minute for a core dump, and bury the traceback under py-spy's output.
+    environment.setdefault("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "0")
+    if environment.get("CUDA_ENABLE_USER_TRIGGERED_COREDUMP") != "1":
+        environment.setdefault("SGLANG_CUDA_COREDUMP_BEFORE_CRASH", "0")
     # It builds kernels with the ninja of its own environment.
     tools = Path(shutil.which(interpreter(settings, device)) or sys.executable).parent
     environment["PATH"] = f"{tools}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
         environment["OMP_NUM_THREADS"] = str(max(1, threads // ranks))
+        if "enable-torch-compile" not in passed_through(settings):
+            # Several ranks would compile a few small functions, which needs g++ and no space in torch's path.
+            environment.setdefault("TORCH_COMPILE_DISABLE", "1")
         if ranks > 1:
             # Without a list, SGLang allows only one rank for each NUMA node.
             environment.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, range(ranks))))

@@ -42,6 +42,7 @@ def engine(model, run):
     require_sglang()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setenv("CXX", "/no/compiler")
         engine = SGLangEngine(settings_for(model, use_rollout_routing_replay=True), 2)
     yield engine
     run(engine.close())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from relax.backends.sglang.engine import SGLangEngine
 from relax.errors import RelaxError, UsageError
@@ -29,6 +30,15 @@ def test_a_death_gives_the_servers_last_lines_and_its_log_holds_no_key(tiny_mode
     with pytest.raises(RelaxError, match=r"(?s)died while starting .* Its last lines:.*SafetensorError"):
         SGLangEngine(settings_for(str(model), sglang_args={"log-level": ["info"]}), 0)
     assert set(re.findall(r"(?<!admin_)api_key'?[=:] ?'([^']*)'", capfd.readouterr().err)) == {"[key]"}
+
+
+@pytest.mark.thorough
+def test_a_crash_in_a_forward_pass_gives_its_own_exception(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "0")
+    monkeypatch.setenv("CXX", "/no/compiler")
+    with pytest.raises(RelaxError, match=r"(?s)died while starting .* Its last lines:.*InvalidCxxCompiler"):
+        SGLangEngine(settings_for(tiny_model), 2)
 
 
 def test_a_flag_that_the_server_lacks_is_bad_usage(tiny_model):
