@@ -151,7 +151,7 @@ class Network:
         host = Host(self.folder / name, prefix, RAY_TMPDIR=self.private, **variables)
         host.processes = lambda: [
             process
-            for process in psutil.process_iter()
+            for process in psutil.process_iter(["name"])  # Into `.info`: by the time it is asked, it may have ended.
             if alive(process.pid) and _pid_space(process.pid) == _pid_space(pid)
         ]
         return host

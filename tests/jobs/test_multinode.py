@@ -114,7 +114,7 @@ def test_cleanup_reaches_every_node(pods):
     removed = pods.desk.run("relax", "cleanup", "--address", "http://10.77.0.1:8265").stdout
     assert sorted(re.findall(r"removed process \d+ \(sglang\S*\) on ([\d.]+)", removed)) == ["10.77.0.1", "10.77.0.2"]
     assert not [
-        process for pod in (pods.head, pods.worker) for process in pod.processes() if "sglang" in process.name()
+        process for pod in (pods.head, pods.worker) for process in pod.processes() if "sglang" in process.info["name"]
     ]
 
 
@@ -123,7 +123,7 @@ def test_the_worker_exits_when_the_head_does_and_nothing_stays(pods):
     assert (pods.head_process.wait(60), pods.worker_process.wait(30)) == (5, 0)
     assert TOKEN not in pods.head_log.read_text() + pods.worker_log.read_text()
     for pod in (pods.head, pods.worker):
-        assert sorted(process.name() for process in pod.processes()) == ["bash", "sleep"]
+        assert sorted(process.info["name"] for process in pod.processes()) == ["bash", "sleep"]
 
 
 def test_the_head_gives_up_with_a_count_of_who_is_missing(network):

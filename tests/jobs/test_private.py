@@ -77,7 +77,8 @@ def test_it_is_removed_however_the_driver_ends(ending, tmp_path, short_folder):
         facts = json.loads(next(line for line in driver.stdout if line.startswith("FACTS "))[6:])
         family = psutil.Process(driver.pid).children(recursive=True)
         assert Path(facts["folder"]).parent == Path(short_folder)
-        assert any("time.sleep(3600)" in str(p.cmdline()) or "sglang" in p.name() for p in family)
+        running = [str(p.info) for p in psutil.process_iter(["name", "cmdline"]) if p in family]
+        assert any("time.sleep(3600)" in each or "sglang::" in each for each in running)
         if ending == "failure":
             driver.stdin.close()
         else:
