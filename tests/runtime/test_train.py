@@ -25,10 +25,10 @@ def healthy(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("healthy")
     flags = f"--num-rollout {STEPS} --global-batch-size 8 --rollout-temperature 0.7 --use-kl-loss --entropy-coef 0.001"
     held_out = ("--eval-prompt-data", "own", str(folder / "rows.jsonl"), "--eval-interval", "5")
-    with Job(tiny_model, folder, flags).allow(10**6).start(*held_out, "--save-hf", str(folder / "hf")) as job:
-        urls = job.until(lambda: job.events("routes"))[0]
-        actor = psutil.Process(job.until(lambda: job.events("trainer_started"))[0]["pids"][0])
-        job.process.send_signal(signal.SIGSTOP)
+    with Job(tiny_model, folder, flags).allow(STEPS - 1).start(*held_out, "--save-hf", str(folder / "hf")) as job:
+        job.reach(STEPS - 1)
+        urls = job.events("routes")[0]
+        actor = psutil.Process(job.events("trainer_started")[0]["pids"][0])
         with open(actor.environ()["RAY_AUTH_TOKEN_PATH"]) as file:  # noqa: PTH123
             job.token = file.read().strip()
 
@@ -50,7 +50,6 @@ def healthy(tiny_model, tmp_path_factory):
             c.laddr.ip for p in job.descendants() if p.is_running() for c in p.net_connections() if c.status == "LISTEN"
         }
         job.libraries = {area.path for area in psutil.Process(job.process.pid).memory_maps()}
-        job.process.send_signal(signal.SIGCONT)
         yield job.finish()
 
 
