@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from relax.config.flags import Parser, parse_settings
@@ -50,12 +50,19 @@ def test_tool_calls(text):
     json.dumps(calls, allow_nan=False)
 
 
+TAGS = soup('<tool_call>~</tool_call>~<think>~</think>~{"name": "g"}~"~\\')
+
+
 @fuzz
-@given(st.dictionaries(st.text(max_size=5), st.text() | st.integers() | st.lists(st.booleans())))
+@given(st.dictionaries(st.text(max_size=5), TAGS | st.text() | st.integers() | st.lists(st.booleans())))
+@example({"text": "</think>"})
+@example({"text": '<tool_call>{"name": "g"}</tool_call>'})
 def test_a_written_call_reads_back(arguments):
     call = {"name": "f", "arguments": arguments}
     (message,) = spelled_out([{"role": "assistant", "content": "So.", "tool_calls": [{"function": call}]}], [])
     assert read_calls(message["content"], []) == ("So.", [call])
+    thought = f"<think>{message['content']}</think>"
+    assert read_calls(thought + message["content"] * 2, []) == (thought + "So.\nSo.", [call, call])
 
 
 LOG = 'Traceback (most recent call last):\n~  File "a.py", line 1, in f\n~(A pid=1) ~(B pid=2, ip=::1) ~\x1b[31m~\r~\n'

@@ -10,6 +10,7 @@ from relax.sample import Messages
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION = re.compile(r"\s*<function=([^<>\s]{1,200})>")
 _PARAMETER = re.compile(r"([^<>\s]{1,200})>\n?")
+_JSON_CALL = re.compile(rf'(?<={OPEN})\s*+\{{(?:[^"<\\]|"(?:[^"\\\n]|\\.)*+")*+(?={CLOSE}|\Z)')
 
 Call = dict[str, Any]
 """`name`, and `arguments` as a dict."""
@@ -46,20 +47,29 @@ def _from_xml(text: str, tools: list[dict[str, Any]]) -> Call | None:
     return {"name": function[1], "arguments": arguments}
 
 
+def _outline(text: str) -> str:
+    """The text with its JSON calls blanked, since a tag in one's arguments is only text."""
+    return _JSON_CALL.sub(lambda call: " " * len(call[0]) if _from_json(call[0]) else call[0], text)
+
+
 def read_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call | None]]:
     """The reply without its calls, and the calls. One that cannot be read is None. Reasoning holds no calls."""
-    thought, end, answer = text.rpartition("</think>")
+    thought, end, answer = _outline(text).rpartition("</think>")
+    start = len(thought + end)
     if OPEN not in answer:  # Llama 3 answers with the bare object.
         call = _from_json(answer.removeprefix("<|python_tag|>")) if '"name"' in answer else None
         names = [tool.get("function", tool).get("name") for tool in tools]
-        return (thought + end, [call]) if call and call["name"] in names else (text, [])
-    content, *pieces = answer.split(OPEN)
-    calls = []
+        return (text[:start], [call]) if call and call["name"] in names else (text, [])
+    before, *pieces = answer.split(OPEN)
+    start += len(before)
+    content, calls = text[:start], []
     for piece in pieces:
-        body, _, after = piece.partition(CLOSE)
+        blanked, _, after = piece.partition(CLOSE)
+        body = text[start + len(OPEN) : start + len(OPEN) + len(blanked)]
         calls.append(_from_json(body) or _from_xml(body, tools))
         content += after
-    return (thought + end + content).strip(), calls
+        start += len(OPEN) + len(piece)
+    return content.strip(), calls
 
 
 def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
