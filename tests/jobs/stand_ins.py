@@ -72,17 +72,29 @@ def stranger(port):
 
 
 def private(port):
-    """Uses a private cluster twice, the first time with Serve."""
+    """Uses a private cluster twice, the first time with Serve, and calls Ray once in between."""
     import ray
+    from ray import serve
 
     seen = {"tokens": []}
     before = dict(os.environ)
     with connect(None, num_gpus=3) as connection:
         seen["tokens"].append(connection.token)
         seen["gpus"] = ray.cluster_resources()["GPU"]
-        seen["home"] = urllib.request.urlopen(serve_hello(ownership.owned_name("rollout"), port)).read().decode()
+        app = ownership.owned_name("rollout")
+        seen["home"] = urllib.request.urlopen(serve_hello(app, port)).read().decode()
+        handle = serve.get_app_handle(app)
+        assert handle.remote().result() == seen["home"]
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         seen["listening"] = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
+        # As on a busy machine, the handle's thread falls behind, with the answer to a poll waiting for it.
+        handle._router.event_loop.call_soon_threadsafe(time.sleep, 1)
+        time.sleep(0.2)
+    time.sleep(1)
+    try:
+        ray.get_actor("late")
+    except Exception as error:
+        seen["late"] = {"refused": isinstance(error, ray.exceptions.RaySystemError), "joined": ray.is_initialized()}
     with connect(None) as connection:
         seen["tokens"].append(connection.token)
         seen["again"] = ray.get(ray.remote(lambda: 42).remote())

@@ -23,7 +23,9 @@ def used_twice(tmp_path_factory):
     folder = tmp_path_factory.mktemp("private")
     temp = folder / ("long" * 30)
     temp.mkdir()
-    host = Host(folder, TMPDIR=temp)
+    # A Serve handle polls about once a minute. Here one of its polls must be answered just before the driver leaves.
+    polls = {f"LISTEN_FOR_CHANGE_REQUEST_TIMEOUT_S_{end}_BOUND": "0.05" for end in ("LOWER", "UPPER")}
+    host = Host(folder, TMPDIR=temp, **polls)
     trace = folder / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "trace=connect,bind"] if can_trace() else []
     done = host.run(*strace, sys.executable, STAND_INS, "private", free_port())
@@ -35,6 +37,10 @@ def test_it_serves_and_works_twice_in_one_process_under_a_long_tmpdir(used_twice
     assert (facts["gpus"], facts["again"], facts["home"]) == (3, 42, str(host.home))
     assert facts["children"] == 0
     assert not {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RELAX_OWNER", "no_proxy"} & set(facts["changed"])
+
+
+def test_a_late_call_starts_no_cluster_with_rays_defaults(used_twice):
+    assert used_twice[2]["late"] == {"refused": True, "joined": False}
 
 
 def test_it_makes_its_own_token_and_writes_nothing_at_home(used_twice):
