@@ -45,9 +45,9 @@ def test_ppo_after_a_warm_up_resumes_exactly_before_at_and_after_the_switch(tiny
 def test_an_agent_trains_against_a_judge_until_the_judge_dies(roomy_model, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     model = save_tiny_model(tmp_path / "judge", max_position_embeddings=4096, initializer_range=1e-3)  # Even odds.
-    flags = f"--agent {PLAYERS}:forgetful --genrm-model-path {model} --genrm-template rubric --num-rollout 99"
-    flags += " --genrm-verdict logprobs"
-    with Job(roomy_model, tmp_path, flags).start("--rm-weights", '{"custom": 1, "genrm": 0.1}') as job:
+    flags = f"--genrm-model-path {model} --genrm-template rubric --genrm-verdict logprobs --num-rollout 99"
+    with_spaces = ("--agent", f"{PLAYERS}:forgetful", "--rm-weights", '{"custom": 1, "genrm": 0.1}')
+    with Job(roomy_model, tmp_path, flags).start(*with_spaces) as job:
         job.reach(2)
         urls, (judge,) = job.events("routes")[0], job.events("grader_started")
         token = Path(psutil.Process(judge["pid"]).environ()["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
