@@ -51,10 +51,10 @@ def pods(network):
         worker_log=network.folder / "worker.log",
         finish=network.folder / "finish",
     )
-    line = f"bash -x {SPMD} <(echo 'echo formed; until test -e {pods.finish}; do sleep 0.2; done; exit 5')"
-    pods.worker_process = pods.worker.start("bash", "-c", line, output=pods.worker_log)
+    line = f"bash -x \"$0\" <(echo 'echo formed; until test -e {pods.finish}; do sleep 0.2; done; exit 5')"
+    pods.worker_process = pods.worker.start("bash", "-c", line, SPMD, output=pods.worker_log)
     until(lambda: "Waiting: no head answers" in pods.worker_log.read_text())
-    pods.head_process = pods.head.start("bash", "-c", line, output=pods.head_log)
+    pods.head_process = pods.head.start("bash", "-c", line, SPMD, output=pods.head_log)
     until(lambda: "\nformed\n" in pods.head_log.read_text() or pods.head_process.poll() is not None)
     assert pods.head_process.poll() is None, pods.head_log.read_text()
     return pods
