@@ -16,6 +16,14 @@ class UsageError(RelaxError):
     exit_status = 2
 
 
+class BadRow(Exception):
+    """A fault in a row of data or in a conversation. Whoever knows where it came from turns it into a UsageError."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, to append to a message; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

@@ -34,7 +34,10 @@ class Prompt:
     """Image files. `tokens` holds as many placeholders for each as the model makes features of it."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     examples: tuple[Trajectory, ...] = ()
-    """What a row that needs no rollout is trained as: a demonstration, a scored response, or a pair's two sides."""
+    """What a row that needs no rollout is trained as: a demonstration, a scored response, or a pair's two sides.
+    Each may take several sequences, which share their `sample`."""
+    system: str | None = None
+    """The row's system message, if its prompt is text."""
 
 
 class SampleStatus(enum.Enum):
@@ -65,7 +68,7 @@ class Sample:
     response: str = ""
     response_length: int = 0
     reward: float | None = None
-    """None until scored, and after a grader's fault."""
+    """None until scored, and after a fault of the outside, such as a judge that is down."""
     reward_components: dict[str, float] = field(default_factory=dict)
     loss_mask: list[int] | Ints | None = None
     """One entry a response token; None trains on all of them."""
@@ -88,7 +91,11 @@ class Sample:
     continuations: list[Sample] = field(default_factory=list)
     """The episode's further token sequences, each begun when its history was rewritten. They share its reward."""
     failure: tuple[str, str] = ("", "")
-    """Why its status is FAILED, and the traceback."""
+    """Why its episode or its reward failed, and the traceback."""
+    answer: str | None = None
+    """The response without the model's reasoning: empty if that never ends. None if no model wrote the response."""
+    penalized: bool = False
+    """The response broke or stalled its reward or its episode, so it gets the lowest reward."""
 
     def with_lists(self) -> Sample:
         """A copy whose per-token fields are plain lists."""

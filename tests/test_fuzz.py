@@ -6,15 +6,15 @@ import json
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
+from relax.chat.calls import HERMES, SYNTAXES, read_calls
+from relax.chat.reasoning import THINK
 from relax.config.flags import Parser, parse_settings
 from relax.config.pipeline import read_pipeline
 from relax.config.settings import Settings
 from relax.data import images
 from relax.data.judged import read_judged
-from relax.data.records import BadRow
 from relax.data.rows import Rows
-from relax.data.tool_calls import read_calls, spelled_out
-from relax.errors import UsageError
+from relax.errors import BadRow, UsageError
 from relax.logs.causes import CAUSES
 from relax.logs.triage import triage
 from relax.rewards.judge.verdicts import Reply, from_text
@@ -42,10 +42,14 @@ def test_verdicts(text, truncated):
     assert from_text(Reply(f"{text}</think>\nVerdict: No"), {"Yes": 1, "No": 0}) == 0
 
 
+CALLS = '<tool_call>~</tool_call>~{"name": "f"~, "arguments": ~{~}~[~"~NaN~<function=f>~<parameter=a>~</parameter>~f(a='
+CALLS += '~)~<function_calls>~[TOOL_CALLS]~f[ARGS]~<|tool_call>call:f~<|"|>~<invoke name="f">~1e999~<arg_key>~\\'
+
+
 @fuzz
-@given(soup('<tool_call>~</tool_call>~{"name": "f"~, "arguments": ~{~}~[~"~NaN~<function=f>~<parameter=a>'))
+@given(soup(CALLS))
 def test_tool_calls(text):
-    content, calls = read_calls(text, [{"name": "f", "parameters": {"properties": {"a": []}}}])
+    content, calls = read_calls(text, [{"name": "f", "parameters": {"properties": {"a": []}}}], SYNTAXES, THINK)
     assert isinstance(content, str) and all(isinstance(call["arguments"], dict) for call in filter(None, calls))
     json.dumps(calls, allow_nan=False)
 
@@ -59,10 +63,10 @@ TAGS = soup('<tool_call>~</tool_call>~<think>~</think>~{"name": "g"}~"~\\')
 @example({"text": '<tool_call>{"name": "g"}</tool_call>'})
 def test_a_written_call_reads_back(arguments):
     call = {"name": "f", "arguments": arguments}
-    (message,) = spelled_out([{"role": "assistant", "content": "So.", "tool_calls": [{"function": call}]}], [])
-    assert read_calls(message["content"], []) == ("So.", [call])
-    thought = f"<think>{message['content']}</think>"
-    assert read_calls(thought + message["content"] * 2, []) == (thought + "So.\nSo.", [call, call])
+    written = f"So.\n{HERMES.write([call])}"
+    assert read_calls(written, [], SYNTAXES, THINK) == ("So.", [call])
+    thought = f"<think>{written}</think>"
+    assert read_calls(thought + written * 2, [], SYNTAXES, THINK) == (thought + "So.\nSo.", [call, call])
 
 
 LOG = 'Traceback (most recent call last):\n~  File "a.py", line 1, in f\n~(A pid=1) ~(B pid=2, ip=::1) ~\x1b[31m~\r~\n'

@@ -1,6 +1,7 @@
 """Input beyond each stated limit is refused with its cause, by a process that may take only 400 MB of data."""
 
 import gzip
+import io
 import json
 import resource
 import struct
@@ -8,6 +9,8 @@ import subprocess
 import sys
 import zlib
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 CAP = 400 * 2**20
@@ -26,7 +29,20 @@ def endless(start):
     return gzip.compress(start) + gzip.compress(b"a" * 2**20) * 500
 
 
+def huge_cell(compression):
+    table, file = pyarrow.table({"prompt": ["a" * 300 * 2**20]}), io.BytesIO()
+    pyarrow.parquet.write_table(table, file, compression=compression, write_statistics=False)
+    return file.getvalue()
+
+
+KEY_BOMB = "&a0 [x]"
+for n in range(12):
+    KEY_BOMB = f"&a{n + 1} [{KEY_BOMB}{f',*a{n}' * 8}]"
+
 CASES = {
+    "cell.parquet": (lambda: huge_cell("zstd"), "over the limit of 16,777,216 characters"),
+    "snappy.parquet": (lambda: huge_cell("snappy"), "limit is 16,777,216 characters"),
+    "keys.yaml": (f"? {KEY_BOMB}\n: 1".encode, "line 1: a key must be a name"),
     "row.jsonl.gz": (lambda: endless(b'{"prompt": "'), "over the limit of 16,777,216 characters"),
     "row.json.gz": (lambda: endless(b'[{"prompt": "'), "over the limit of 16,777,216 characters"),
     "row.csv.gz": (lambda: endless(b'prompt\n"'), "over the limit of 16,777,216 characters"),

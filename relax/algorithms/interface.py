@@ -17,7 +17,7 @@ class LossInputs:
     """A model with a score head gives its scores here, each read off the token before the target."""
     entropy: torch.Tensor
     lengths: list[int]
-    """How many targets each trajectory has."""
+    """How many targets each trajectory has. The sequences of one side of a pair count as one."""
     fields: dict[str, torch.Tensor]
     bound: tuple[bool, ...] = ()
 
@@ -27,7 +27,15 @@ class LossInputs:
             name: torch.from_numpy(np.concatenate([t.fields[name] for t in batch])).to(log_probs.device)
             for name in batch[0].fields
         }
-        return cls(log_probs, entropy, [len(t.targets) for t in batch], fields, tuple(t.bound for t in batch))
+        lengths: list[int] = []
+        bound = []
+        for before, t in zip([None, *batch], batch, strict=False):
+            if t.is_example and t.bound and before and t.sample is not None and t.sample == before.sample:
+                lengths[-1] += len(t.targets)
+            else:
+                lengths.append(len(t.targets))
+                bound.append(t.bound)
+        return cls(log_probs, entropy, lengths, fields, tuple(bound))
 
 
 class Loss(Protocol):

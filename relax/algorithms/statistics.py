@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from relax.algorithms import parts
-from relax.algorithms.advantages import members
+from relax.algorithms.advantages import members, sample_numbers
 from relax.config.settings import Settings
 from relax.sample import Batch, Floats
 
@@ -135,7 +135,8 @@ def of_examples(batch: Batch, outputs: list[Floats], settings: Settings) -> dict
     if "scores" in batch[0].fields:
         margins = _ranked_margins(batch, np.concatenate(outputs))
     elif settings.declared.schemas[0] == "pairs":
-        sums = np.array([(x - t.fields.get("ref_log_probs", 0)).sum() for t, x in zip(batch, outputs, strict=True)])
+        each = [(x - t.fields.get("ref_log_probs", 0)).sum() for t, x in zip(batch, outputs, strict=True)]
+        sums = np.bincount(sample_numbers(batch), each)
         margins = (sums[::2] - sums[1::2]) * (1 if settings.declared.trains_scorer else settings.dpo_beta)
     else:
         return {}

@@ -13,8 +13,7 @@ from relax.config.judge import JudgeSampling
 from relax.config.settings import Settings
 from relax.data.encoding import PromptEncoder
 from relax.data.examples import to_score
-from relax.data.records import BadRow
-from relax.errors import UsageError
+from relax.errors import BadRow, UsageError
 from relax.rewards.judge.verdicts import Reply
 from relax.rewards.served import Reach
 from relax.sample import Messages, Trajectory
@@ -54,6 +53,8 @@ class JudgeModel:
                 (completion,) = next(answers)
                 stopped = completion.finish == "stop"
                 text = self._tokenizer.decode(completion.tokens[: len(completion.tokens) - stopped].tolist())
+                if not isinstance(options, dict):  # A verdict is wanted, and the reasoning before it holds none.
+                    text = encoder.format.split(text, *encoder.format.reasoning_after_tokens(each.tokens))[1]
                 each = Reply(text, not stopped, dict(zip(verdicts, completion.watched, strict=False)))
             replies.append(each)
         return replies

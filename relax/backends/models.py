@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from relax.chat.format import ChatFormat
 from relax.errors import UsageError
 
 if TYPE_CHECKING:
@@ -160,10 +161,11 @@ def context_length(config: PretrainedConfig, unstated: int = 1 << 30) -> int:
 
 
 def stop_token_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """Every end token that the model declares. Chat models often name the end of a turn in only one of three places."""
-    found = [tokenizer.eos_token_id]
+    """The template's ends of a turn, and the end tokens that the model declares, often in only one of its files."""
+    declared: list[Any] = []
     folder = model_folder(name, weights=False)
     for file in (folder / "config.json", folder / "generation_config.json"):
-        declared = json.loads(file.read_text()).get("eos_token_id") if file.exists() else None
-        found += declared if isinstance(declared, list) else [declared]
-    return {token for token in found if token is not None}
+        config = json.loads(file.read_text()) if file.exists() else {}
+        for ids in (section.get("eos_token_id") for section in (config, config.get("text_config") or {})):
+            declared += ids if isinstance(ids, list) else [ids]
+    return ChatFormat(tokenizer).stop_token_ids(token for token in declared if isinstance(token, int))

@@ -11,23 +11,22 @@ from typing import IO, Any
 from pydantic import PositiveInt
 from pydantic_core import to_json
 
-from relax.backends.models import load_tokenizer, stop_token_ids
+from relax.backends.models import load_tokenizer
 from relax.checkpoint.export import whole_or_nothing
-from relax.config.data import DataSettings
+from relax.config.data import DataSettings, paths_of
 from relax.config.flags import Parser, parse_settings
 from relax.config.registry import find_algorithm
 from relax.config.section import Location
 from relax.data.columns import Row
 from relax.data.encoding import PromptEncoder
-from relax.data.examples import demonstration
-from relax.data.records import BadRow
+from relax.data.examples import demonstrations
 from relax.data.rows import Rows
 from relax.data.stages import FILES, stage_rows
-from relax.errors import UsageError
+from relax.errors import BadRow, UsageError
 
 logger = logging.getLogger(__name__)
 
-USAGE = "relax data show FILE [FLAGS]"
+USAGE = "relax data show FILE... [FLAGS]"
 CONVERT_USAGE = "relax data convert FILE OUT [FLAGS]"
 DESCRIPTION = (
     "Check a data file and print its rows as they are understood, one JSON object a line, with prompt, label "
@@ -35,7 +34,7 @@ DESCRIPTION = (
 )
 EXAMPLE = """\
 relax data show train.csv --input-key question --label-key answer --limit 5
-relax data show train.jsonl --hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct --apply-chat-template"""
+relax data show train.jsonl --hf-checkpoint HuggingFaceTB/SmolLM2-135M-Instruct"""
 
 
 class ShowSettings(DataSettings):
@@ -56,11 +55,11 @@ def data(argv: list[str]) -> int:
     if argv[:1] == ["convert"]:
         return _convert(argv[1:])
     parser = Parser("relax data show", DESCRIPTION, EXAMPLE, usage=USAGE)
-    parser.add_argument("file", metavar="FILE", nargs="?", help="a file, or a Hugging Face data set")
+    parser.add_argument("files", metavar="FILE", nargs="*", help="files, folders, globs or Hugging Face data sets")
     if argv[:1] not in (["show"], ["-h"], ["--help"]):
         raise UsageError(f"the command is: {USAGE}, or {CONVERT_USAGE}")
     settings, arguments = parse_settings(argv[1:] if argv[0] == "show" else argv, parser, ShowSettings)
-    if not (source := arguments.file or settings.prompt_data):
+    if not (source := [*arguments.files, *paths_of(settings.prompt_data)]):
         raise UsageError(f"name the data: {USAGE}")
     try:
         algorithm = find_algorithm(settings.algorithm)
@@ -69,13 +68,14 @@ def data(argv: list[str]) -> int:
     rows = Rows(source, settings, algorithm.schemas)
     tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code) if settings.hf_checkpoint else None
     encoder = PromptEncoder(tokenizer, settings) if tokenizer is not None else None
-    demonstrates = encoder and not (algorithm.use_rollout or algorithm.trains_scorer)
-    stops = stop_token_ids(settings.hf_checkpoint, tokenizer) if demonstrates else None
+    demonstrates = not (algorithm.use_rollout or algorithm.trains_scorer)
+    if len(rows.parts) > 1 or rows.other_splits:
+        logger.info("Read %s", rows.files())
     for index, row in enumerate(itertools.islice(rows, settings.limit)):
         shown = {"prompt": row.prompt, "label": row.label} | ({"metadata": row.metadata} if row.metadata else {})
-        shown |= {name: len(values) for name, values in (row.extras or {}).items()}
+        shown |= {name: value if name == "system" else len(value) for name, value in (row.extras or {}).items()}
         try:
-            shown |= _as_the_model_sees_it(row, encoder, stops, settings) if encoder else {}
+            shown |= _as_the_model_sees_it(row, encoder, demonstrates, settings) if encoder else {}
         except BadRow as problem:
             raise rows.error(index, str(problem)) from None
         sys.stdout.buffer.write(to_json(shown, inf_nan_mode="null") + b"\n")
@@ -85,16 +85,16 @@ def data(argv: list[str]) -> int:
 
 
 def _as_the_model_sees_it(
-    row: Row, encoder: PromptEncoder, stops: set[int] | None, settings: ShowSettings
+    row: Row, encoder: PromptEncoder, demonstrates: bool, settings: ShowSettings
 ) -> dict[str, Any]:
-    tools = (row.extras or {}).get("tools", [])
-    tokens, decode = encoder.encode(row.prompt, tools), encoder.tokenizer.decode
+    tools, system = (row.extras or {}).get("tools", []), (row.extras or {}).get("system")
+    tokens, decode = encoder.encode(row.prompt, tools, system=system), encoder.tokenizer.decode
     shown = {"model_input": decode(tokens), "prompt_tokens": len(tokens)}
     if settings.rollout_max_prompt_len:
         shown["over_long"] = len(tokens) > settings.rollout_max_prompt_len
-    if stops is not None:
-        examples = [demonstration(encoder, row.prompt, each, stops, tools) for each in row.label]
-        shown["trained_on"] = [decode(example.tokens[example.targets].tolist()) for example in examples]
+    if demonstrates:
+        responses = demonstrations(encoder, row, tools)
+        shown["trained_on"] = ["".join(decode(t.tokens[t.targets].tolist()) for t in each) for each in responses]
     return shown
 
 

@@ -13,7 +13,7 @@ from relax.errors import RelaxError, UsageError
 
 log = logging.getLogger(__name__)
 
-TRAIN = ["python3", "-m", "relax.entrypoints.train"]
+TRAIN = ["python3", "-m", "relax", "train"]
 
 
 def _parser(name: str, description: str, *examples: str) -> argparse.ArgumentParser:

@@ -58,6 +58,11 @@ def _settings_of_source(source: str, scratch: Path) -> dict[str, Any]:
     return recorded | whole | {"hf_checkpoint": str(model), "rollout_backend": "torch", "sglang_urls": []}
 
 
+def _named(source: str | list[str]) -> dict[str, str]:
+    """Several sources are scored apart, each under its path."""
+    return {"eval": source} if isinstance(source, str) else {path: path for path in source}
+
+
 def eval(argv: list[str]) -> int:
     parser = Parser(
         "relax eval",
@@ -81,7 +86,7 @@ def eval(argv: list[str]) -> int:
         if not settings.eval_prompt_data:
             if not settings.prompt_data:
                 raise UsageError("there is nothing to score. Give a file of prompts as --eval-prompt-data.")
-            settings = settings.model_copy(update={"eval_prompt_data": {"eval": settings.prompt_data}})
+            settings = settings.model_copy(update={"eval_prompt_data": _named(settings.prompt_data)})
         if (
             not (settings.declared.use_rollout or settings.declared.trains_scorer)
             and settings.for_evaluation().reward_terms()

@@ -86,8 +86,6 @@ class _Stages:
         }
         if stage == "rl" and not before_the_others:
             ours["hf_checkpoint"] = self._model_of("actor") or s.hf_checkpoint
-        if s.hf_checkpoint and "apply_chat_template" not in s.model_fields_set:
-            ours["apply_chat_template"] = bool(self._tokenizer(s, s.hf_checkpoint).chat_template)
         if s.declared.use_critic and s.reward_model and not s.critic_load:
             vocabularies = [self._tokenizer(s, name).get_vocab() for name in (s.hf_checkpoint, s.reward_model)]
             ours["critic_load"] = s.reward_model if vocabularies[0] == vocabularies[1] else None

@@ -50,6 +50,16 @@ def take_own_options(argv: list[str], parser: Parser) -> tuple[argparse.Namespac
     return parser.parse_known_args(argv)
 
 
+def _without_replaced_data(arguments: list[str], added: list[str]) -> list[str]:
+    """Data that is named beside a script takes the place of the script's own."""
+    replaced = {word.partition("=")[0] for word in added} & {"--prompt-data", "--sft-data"}
+    kept, flag = [], ""
+    for word in arguments:
+        flag = word.partition("=")[0] if word.startswith("--") else flag
+        kept += [word] * (flag not in replaced)
+    return kept
+
+
 @contextlib.contextmanager
 def checked_job(
     words: list[str], parser: Parser, model_config: Path | None, *, elsewhere: bool = False
@@ -60,7 +70,8 @@ def checked_job(
         own = list(itertools.takewhile(lambda word: not word.startswith("--"), words[1:]))
         submission = read_script(Path(words[0]), own)
         # Many scripts pass no arguments on, so the flags are added here.
-        words = submission.arguments + words[1 + len(own) :]
+        added = words[1 + len(own) :]
+        words = _without_replaced_data(submission.arguments, added) + added
     with contextlib.chdir(submission.folder) if submission else contextlib.nullcontext():
         settings = read_settings(words, parser)
 

@@ -151,8 +151,8 @@ class EvaluationSettings(Section):
     """Default: --rollout-top-p."""
     eval_max_response_len: PositiveInt | None = None
     """Default: --rollout-max-response-len."""
-    eval_pass_reward: float = 1.0
-    """A response passes if its reward is at least this."""
+    eval_pass_reward: float | None = None
+    """A response passes if its reward is at least this. Default: if a `correct` or `acc` component is 1, else 1."""
     log_passrate: bool = False
     """Record pass@k of the training groups too."""
 
@@ -162,6 +162,10 @@ class EvaluationSettings(Section):
         words = [value] if isinstance(value, str) else value
         if not isinstance(words, list):
             return value or {}
+        if words and all(isinstance(each, list) for each in words):  # The flag's words, for each time it was given.
+            if sum(len(each) == 1 for each in words) > 1:
+                raise ValueError("--eval-prompt-data is given several paths without names. Give each as NAME PATH.")
+            return {name: path for each in words for name, path in cls._pair_names_with_paths(each).items()}
         if len(words) == 1:
             return {"eval": words[0]}
         if len(words) % 2 or len(set(map(str, words[::2]))) < len(words) // 2:

@@ -1,6 +1,6 @@
 """Reads a YAML settings file, keeping the line of each key for messages."""
 
-import codecs
+import glob
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,13 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read the settings file {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is over 1 MB, too large for a settings file. Data goes to --prompt-data.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
     try:
         return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8; --data-encoding is only for data files."
+        ) from None
 
 
 def _check_nodes(root: yaml.Node, path: Path) -> None:
@@ -42,7 +43,10 @@ def _check_nodes(root: yaml.Node, path: Path) -> None:
         elif isinstance(node, yaml.MappingNode):
             lines: dict[str, int] = {}
             for key, value in node.value:
-                name, line = str(key.value).replace("-", "_"), key.start_mark.line + 1
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise UsageError(f"{path}, line {line}: a key must be a name, not a list or a mapping.")
+                name = key.value.replace("-", "_")
                 if name in lines:
                     raise UsageError(f"{path}, line {line}: {key.value} was already given on line {lines[name]}.")
                 lines[name] = line
@@ -58,13 +62,19 @@ def _beside(value: Any, folder: Path) -> Any:
         return [_beside(item, folder) for item in value]
     if not isinstance(value, str) or not value:
         return value
-    file = value.rpartition(":")[0] if ".py:" in value else value
-    if file.startswith("~/"):
+    if value.startswith("~/"):
         return str(Path(value).expanduser())
     try:
-        return str(folder / value) if (folder / file).exists() and not Path(file).exists() else value
-    except OSError:
+        return str(folder / value) if _is_in(folder, value) and not _is_in(Path(), value) else value
+    except (OSError, ValueError):
         return value
+
+
+def _is_in(folder: Path, value: str) -> bool:
+    """A function's name or a split may follow the path after a colon, and the path may be a glob."""
+    if (folder / value).exists() or (":" in value[1:] and (folder / value.partition(":")[0]).exists()):
+        return True
+    return any(glob.iglob(value, root_dir=folder, recursive=True))  # noqa: PTH207
 
 
 def read_mapping(path: Path, example: str) -> dict[str, tuple[Any, str]]:

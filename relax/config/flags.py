@@ -13,9 +13,9 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from relax.config.files import read_settings_file
-from relax.config.foreign import ALIASES, INSTEAD, NOT_NEEDED
+from relax.config.foreign import ALIASES, INSTEAD, NOT_NEEDED, SLIME_DEFAULTS, SLIME_DEFAULTS_FLAG
 from relax.config.rewards import REWARD_CHOICE
-from relax.config.section import Section, Words, flag
+from relax.config.section import MaybePath, Section, Words, flag
 from relax.config.settings import Settings
 from relax.errors import UsageError, suggestion
 
@@ -83,6 +83,8 @@ def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
         options["action"] = argparse.BooleanOptionalAction if not name.startswith("no_") else "store_true"
     elif Words in field.metadata:
         options |= {"nargs": "+", "metavar": "WORD"}
+        if MaybePath in field.metadata:  # Given again, the flag adds its files.
+            options["action"] = "append" if dict in kinds else "extend"
     elif kinds & {dict, list, tuple}:
         options |= {"type": _json_reader(name, str in kinds), "metavar": "JSON"}
     else:
@@ -130,6 +132,13 @@ def _has_gpus(resource: Any) -> bool:
     return any(isinstance(role, list) and len(role) == 2 and role[1] for role in roles)
 
 
+def _take_config_from_paths(arguments: argparse.Namespace) -> None:
+    """In `--prompt-data a.csv job.yaml`, the flag has taken the settings file too."""
+    for paths in (getattr(arguments, name, []) for name in ("prompt_data", "sft_data")):
+        if getattr(arguments, "config", "") is None and len(paths) > 1 and paths[-1].endswith((".yaml", ".yml")):
+            arguments.config = paths.pop()
+
+
 def parse_settings(
     argv: Sequence[str],
     parser: Parser,
@@ -151,6 +160,7 @@ def parse_settings(
     for name, takes_value in NOT_NEEDED.items():
         action = "store" if takes_value else "store_true"
         parser.add_argument(flag(name), action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    parser.add_argument(SLIME_DEFAULTS_FLAG, action="store_true", help=argparse.SUPPRESS)
     words, server = _split_server_flags(argv, model) if "sglang_args" in model.model_fields else (list(argv), {})
     arguments, extra = parser.parse_known_args(words)
     for word in extra:
@@ -162,7 +172,9 @@ def parse_settings(
     if extra:
         parser.error(f"unexpected argument {extra[0]!r}")
 
-    values, places = dict(base or {}), {}
+    values: dict[str, Any] = (SLIME_DEFAULTS if arguments.slime_defaults else {}) | (base or {})
+    places = {}
+    _take_config_from_paths(arguments)
     arguments.not_needed = [flag(name) for name in NOT_NEEDED if name in arguments]
     config = getattr(arguments, "config", None)
     for key, (value, place) in (read_settings_file(Path(config)) if config else entries or {}).items():

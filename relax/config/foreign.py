@@ -2,6 +2,10 @@
 
 ALIASES = {"advantage_estimator": "algorithm"}
 
+# `python3 -m relax.entrypoints.train` passes this flag, which run scripts written for slime rely on.
+SLIME_DEFAULTS_FLAG = "--slime-defaults"
+SLIME_DEFAULTS = {"apply_chat_template": False}
+
 # These steer other systems' internals and cannot change a result, so a script may keep them. True: takes a value.
 NOT_NEEDED = {
     "balance_data": False,

@@ -22,8 +22,9 @@ REWARD_CHOICE = ("rm_type", "custom_rm_path", "rm_weights", "eval_rm_type")
 """The settings that make up "the reward". One chosen on the command line replaces all of these in the YAML file."""
 
 LABEL_REWARDS = ("exact", "f1", "math", "dapo", "deepscaler")
+RULE_REWARDS = (*LABEL_REWARDS, "format")
 MODEL_REWARDS = ("genrm", "dapo-genrm", "reward_model")
-BUILT_IN_REWARDS = (*LABEL_REWARDS, "format", "remote_rm", *MODEL_REWARDS, "environment")
+BUILT_IN_REWARDS = (*RULE_REWARDS, "remote_rm", *MODEL_REWARDS, "environment")
 CUSTOM = "custom"
 """Stands for --custom-rm-path among the terms of a reward."""
 
@@ -44,8 +45,9 @@ class RewardSettings(JudgeSettings):
     """The entry to train on when a reward returns a dict. Default: reward, else score."""
     group_rm: bool = False
     """Call your function with a list, the samples of one prompt; it returns a list."""
-    rm_format_regex: str = r"</think>\s*\S"
-    """The format reward is 1 if this is found in the response; a dot matches line breaks too."""
+    rm_format_regex: str | None = None
+    """The format reward is 1 if this is found in the response; a dot matches line breaks too. Default: if there is
+    reasoning that ends, and then an answer."""
     rm_url: Annotated[str | None, Field(repr=False)] = None
     """Where remote_rm posts each sample."""
     rm_retries: NonNegativeInt = 3
@@ -110,9 +112,9 @@ class RewardSettings(JudgeSettings):
 
     @field_validator("rm_format_regex")
     @classmethod
-    def _regex_compiles(cls, pattern: str) -> str:
+    def _regex_compiles(cls, pattern: str | None) -> str | None:
         try:
-            re.compile(pattern)
+            re.compile(pattern or "")
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"--rm-format-regex is not a regular expression: {error}.") from None
         return pattern

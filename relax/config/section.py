@@ -6,7 +6,7 @@ below it is the help text. Flags, `--help` and the reference page are all derive
 
 from typing import Annotated, TypeAlias
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 
 class Section(BaseModel):
@@ -35,6 +35,13 @@ class MaybePath:
 
 
 Location: TypeAlias = Annotated[str, MaybePath]
+Paths: TypeAlias = Annotated[
+    str | list[str],
+    AfterValidator(lambda paths: paths[0] if isinstance(paths, list) and len(paths) == 1 else paths),
+    Words,
+    MaybePath,
+]
+"""One path is kept as text, and several as a list."""
 
 
 def flag(name: str) -> str:

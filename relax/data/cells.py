@@ -6,15 +6,15 @@ import decimal
 import functools
 import math
 import re
-import warnings
 from typing import Any
 
 from pydantic_core import from_json
 
+from relax.chat.arguments import as_literal
+from relax.chat.template import PLACEHOLDER
 from relax.config.registry import Schema
-from relax.data.images import PLACEHOLDER
-from relax.data.records import BadRow, fold
-from relax.errors import suggestion
+from relax.data.records import fold
+from relax.errors import BadRow, suggestion
 from relax.sample import Messages
 
 ABSENT: Any = object()
@@ -27,7 +27,6 @@ SCHEMA_NAMES = {
     "scores": "a scored response, which --algorithm reward trains on",
 }
 CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
-LONGEST_PYTHON_LITERAL = 2**20  # Python's parser needs a hundred times a literal's size in memory.
 
 
 def column_names(record: dict[str, Any]) -> list[str]:
@@ -61,7 +60,7 @@ def schema_of(record: dict[str, Any]) -> Schema:
 
 
 @functools.lru_cache(maxsize=256)
-def _locate(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, str] | None:
+def locate(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, str] | None:
     """The column that holds the first of `keys`, and the rest of a dotted key. Cached, since rows share their names."""
     for key in keys:
         for head, rest in ((key, ""), key.partition(".")[::2]):
@@ -76,7 +75,7 @@ def _locate(names: tuple[str, ...], keys: tuple[str, ...]) -> tuple[str, str] | 
 def find(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
     if keys[0] in record:
         return record[keys[0]]
-    place = _locate(tuple(record), keys)
+    place = locate(tuple(record), keys)
     if place is None:
         return ABSENT
     column, rest = place
@@ -97,12 +96,13 @@ def unpacked(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError):
             return from_json(value)
-        if len(value) <= LONGEST_PYTHON_LITERAL:
-            faults = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-            with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
-                # An array from NumPy is printed with line breaks where the commas would be.
-                return ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+        return literal if (literal := python_value(value)) is not None else value
     return value
+
+
+def python_value(text: str, transformer: ast.NodeTransformer | None = None) -> Any:
+    """An array from NumPy is printed with line breaks where the commas would be."""
+    return as_literal(text.replace("}\n {", "}, {"), transformer)
 
 
 def number_as_text(value: Any) -> Any:
@@ -143,7 +143,9 @@ def chat_message(message: Any) -> dict[str, Any]:
         if "tool_calls" in rest and (content is ABSENT or content is None):
             content = ""
         if isinstance(content, list):
-            content = "".join(map(_text_part, content))
+            thoughts = [part for part in content if isinstance(part, dict) and isinstance(part.get("thinking"), str)]
+            rest |= {"reasoning_content": "".join(part["thinking"] for part in thoughts)} if thoughts else {}
+            content = "".join(_text_part(part) for part in content if part not in thoughts)
         if isinstance(role, str) and isinstance(content, str):
             return {"role": role.strip().lower(), "content": content, **rest}
     raise BadRow(f'a chat message needs a "role" and a "content" that are text, but one is {message!r:.80}')

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from relax.chat.template import PLACEHOLDER
 from relax.config.data import DataSettings
 from relax.config.registry import Schema
 from relax.config.rewards import RewardSettings
 from relax.data import images
 from relax.data.cells import ABSENT, find, is_blank, missing_column, number_as_text, text_or_chat, unpacked
-from relax.data.records import BadRow
+from relax.errors import BadRow
 from relax.sample import Messages
 
 LABEL_KEYS = ("label", "reward_model.ground_truth")
@@ -16,7 +17,7 @@ METADATA_KEYS = ("metadata", "extra_info")
 
 
 Extras = dict[str, Any] | None
-"""A row's `tools` and `images`, if it has any."""
+"""A row's `tools`, `images` and, for a text prompt, its `system` message, if it has any."""
 
 
 class Row(NamedTuple):
@@ -31,8 +32,8 @@ class Columns:
 
     schema: Schema = "prompts"
 
-    def __init__(self, settings: DataSettings, folder: Path) -> None:
-        self._settings, self._folder, self._input_keys = settings, folder, input_keys(settings)
+    def __init__(self, settings: DataSettings, folders: tuple[Path, ...]) -> None:
+        self._settings, self._folders, self._input_keys = settings, folders, input_keys(settings)
         self._rewards = settings if isinstance(settings, RewardSettings) else RewardSettings()
         self._label_keys = (settings.label_key,) if settings.label_key else LABEL_KEYS
         self._metadata_keys = (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS
@@ -66,7 +67,7 @@ class Columns:
         self.first = self.first or record
         metadata, prompt = self._metadata(record), text_or_chat(prompt)
         label = self._label(record, metadata.get("rm_type"), line)
-        return Row(prompt, label, metadata, extras_of(record, prompt, self._settings, self._folder))
+        return Row(prompt, label, metadata, extras_of(record, prompt, self._settings, self._folders))
 
     def _reader_of_labels(self, rm_type: Any = None) -> str | None:
         return next(filter(self._rewards.reads_label, self._rewards.reward_terms(rm_type)), None)
@@ -114,21 +115,21 @@ def input_keys(settings: DataSettings) -> tuple[str, ...]:
     return ("prompt", "user_input") if settings.input_key == "prompt" else (settings.input_key,)
 
 
-def extras_of(record: dict[str, Any], prompt: str | Messages, settings: DataSettings, folder: Path) -> Extras:
+def extras_of(
+    record: dict[str, Any], prompt: str | Messages, settings: DataSettings, folders: tuple[Path, ...]
+) -> Extras:
     """Every image is read and decoded here, so that a broken one stops a job before it starts."""
     extras: dict[str, Any] = {}
     if settings.tool_key and (tools := _as_list(record, settings.tool_key, "--tool-key")):
-        if not all(isinstance(tool, dict) for tool in tools):
+        if not all(isinstance(unpacked(tool), dict) for tool in tools):
             raise BadRow(f"the tools must be a list of objects in JSON Schema, not {tools!r:.60}")
         extras["tools"] = tools
     if key := settings.multimodal_keys.get("image"):
         kept = [images.reference(value) for value in _as_list(record, key, "--multimodal-keys")]
         text = prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt)
-        if (count := text.count(images.PLACEHOLDER)) != len(kept):
-            raise BadRow(
-                f"the prompt has {count} {images.PLACEHOLDER} placeholders, but the row has {len(kept)} images"
-            )
-        images.load(kept, folder, check=True)
+        if (count := text.count(PLACEHOLDER)) != len(kept):
+            raise BadRow(f"the prompt has {count} {PLACEHOLDER} placeholders, but the row has {len(kept)} images")
+        images.load(kept, folders, check=True)
         extras["images"] = kept
     return extras or None
 

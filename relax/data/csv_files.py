@@ -2,23 +2,26 @@
 
 import csv
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from relax.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Records, fold
-from relax.data.text import lines
+from relax.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Reading, Records, fold, lines
+from relax.errors import BadRow
+
+logger = logging.getLogger(__name__)
 
 DELIMITERS = ",\t;|"
 HEADER_WITHIN = 50
 
 
-def read_csv(text: TextIO, input_key: str) -> Records:
+def read_csv(text: TextIO, input_key: str, reading: Reading) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     above, delimiter, header_line = _find_header(text, input_key)
     # Spaces around the header's names show that the columns were padded.
     padded = delimiter + " " in header_line or " " + delimiter in header_line
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": True}
-    if delimiter == "\t" and '"' not in header_line and not _parses(text, above, dialect):
+    if delimiter == "\t" and '"' not in header_line and not _is_quoted(text, above, dialect, reading):
         dialect["quoting"] = csv.QUOTE_NONE  # Many programs write TSV with no quoting, so a quote is just a character.
 
     rows = _rows(text, above, dialect)
@@ -83,10 +86,17 @@ def _rows(text: TextIO, above: int, dialect: dict[str, Any]) -> Iterator[tuple[i
         raise BadRow('a quoted cell is not closed properly. Inside one, write a quote as ""', number) from None
 
 
-def _parses(text: TextIO, above: int, dialect: dict[str, Any]) -> bool:
+def _is_quoted(text: TextIO, above: int, dialect: dict[str, Any], reading: Reading) -> bool:
+    """Stray quotes in TSV may happen to pair up. They show by joining lines of which each is a whole row."""
     try:
+        joined = next((n for n, cells in _rows(text, above, dialect) if any("\n" in cell for cell in cells)), None)
         for _ in _rows(text, above, dialect):
             pass
     except BadRow:
         return False
-    return True
+    if joined is None or reading.version == 1:
+        return True
+    widths = {line.count("\t") for line in itertools.islice(lines(text), above, None) if line.strip()}
+    if len(widths) == 1:
+        logger.warning("Every line of the TSV is a whole row, so the quote on line %d is read as text.", joined)
+    return len(widths) > 1

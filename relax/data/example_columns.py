@@ -25,7 +25,7 @@ from relax.data.cells import (
     unpacked,
 )
 from relax.data.columns import Row, extras_of, input_keys
-from relax.data.records import BadRow
+from relax.errors import BadRow
 from relax.sample import Messages
 
 FIELDS = {
@@ -72,8 +72,8 @@ def _parted(conversations: list[Messages]) -> tuple[Messages, list[Messages]]:
 class ExampleColumns:
     """The first row decides which of `schemas` the source has."""
 
-    def __init__(self, settings: DataSettings, folder: Path, schemas: tuple[Schema, ...]) -> None:
-        self._settings, self._folder, self._schemas = settings, folder, schemas
+    def __init__(self, settings: DataSettings, folders: tuple[Path, ...], schemas: tuple[Schema, ...]) -> None:
+        self._settings, self._folders, self._schemas = settings, folders, schemas
         self.schema = schemas[0]
         self.first: dict[str, Any] = {}
 
@@ -92,7 +92,7 @@ class ExampleColumns:
             if isinstance(continuation, list) and all(message["role"] != "assistant" for message in continuation):
                 raise BadRow("there is no message of the assistant to train on")
         metadata = {"score": _score(find(record, ("score",)))} if self.schema == "scores" else {}
-        return Row(prompt, continuations, metadata, extras_of(record, prompt, self._settings, self._folder))
+        return Row(prompt, continuations, metadata, extras_of(record, prompt, self._settings, self._folders))
 
     def _check_schema(self, record: dict[str, Any]) -> None:
         found = schema_of(record)

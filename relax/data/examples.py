@@ -1,121 +1,164 @@
 """Rows that need no rollout, as trajectories."""
 
-import bisect
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from pydantic_core import to_json
 
-from relax.config.data import DataSettings
-from relax.config.registry import Schema
+from relax.chat.arguments import Tools
+from relax.chat.format import ChatFormat
+from relax.chat.messages import Message, reasoning_and_answer
+from relax.chat.prompts import prompts_before_replies
 from relax.data.columns import Row
-from relax.data.encoding import Placeholders, PromptEncoder, Tools
+from relax.data.encoding import PromptEncoder
 from relax.data.prompts import PromptSet
-from relax.data.records import BadRow
+from relax.data.tokens import Retokenizer, ids_after
+from relax.errors import BadRow
 from relax.sample import Messages, Prompt, Trajectory
 
-
-def _whole(encoder: PromptEncoder, prompt: str | Messages, continuation: str | Messages) -> tuple[Messages, int] | None:
-    """The conversation, and the place of the continuation in it. None for plain text."""
-    if not (chat := encoder.as_chat(prompt)):
-        return None
-    rest = [{"role": "assistant", "content": continuation}] if isinstance(continuation, str) else continuation
-    return chat + rest, len(chat)
+Text = str | Messages
+WEIGHT_KEYS = ("weight", "step_loss_mask", "loss_weight", "train")
 
 
-def _replies(
-    encoder: PromptEncoder, chat: Messages, first: int, tools: Tools, text: str
-) -> Iterator[tuple[int, int, int]]:
-    """In characters of `text`, for each reply: where it starts, where its content ends, and where its turn ends by."""
-    position = 0
-    for index in (index for index in range(first, len(chat)) if chat[index]["role"] == "assistant"):
-        before = encoder.render(chat[:index], tools, finished=chat[index - 1]["role"] == "assistant")
-        through, content = encoder.render(chat[: index + 1], tools, finished=True), chat[index]["content"].strip()
-        # A template may rewrite earlier turns, as those do that drop old reasoning.
-        content = content if content in text else content.rpartition("</think>")[2].strip()
-        start = len(before) if text.startswith(before) else text.find(content, position) if content else -1
-        if start < 0:
-            raise BadRow(f"message {index + 1} cannot be found in what the model's chat template makes of the row")
-        position = max(start, text.find(content, start) + len(content) if content in text[start:] else start)
-        yield start, position, len(through) if text.startswith(through) else len(text)
+def is_trained(message: Message) -> bool:
+    """Data sets switch a reply's loss off under several names."""
+    key = next((key for key in WEIGHT_KEYS if key in message), None)
+    if key and message["role"] == "assistant" and message[key] not in (0, 1):
+        raise BadRow(f"a message's {key} must be 0 or 1, not {message[key]!r:.20}")
+    return message["role"] == "assistant" and (key is None or bool(message[key]))
 
 
-def demonstration(
+def _as_replies(continuation: Text) -> Messages:
+    return [{"role": "assistant", "content": continuation}] if isinstance(continuation, str) else continuation
+
+
+def _example(tokens: Sequence[int], targets: Any, images: tuple[bytes, ...]) -> Trajectory:
+    return Trajectory(np.array(tokens, np.int32), np.array(targets, np.int32), is_example=True, images=images)
+
+
+def demonstrations(
+    encoder: PromptEncoder, row: Row, tools: Tools = (), images: tuple[bytes, ...] = ()
+) -> Iterator[Iterator[Trajectory]]:
+    """For each of a row's responses, its token sequences. The targets are each reply's tokens, with its stop token."""
+    system, form = (row.extras or {}).get("system"), encoder.format
+    chat = encoder.as_chat(row.prompt, system)
+    if chat and any(form.reasons(m) for each in row.label for m in _as_replies(each) if is_trained(m)):
+        form = form.with_reasoning
+    for continuation in row.label:
+        if chat:
+            # The prompt's own replies are context.
+            whole = [message | {"weight": 0} for message in chat] + _as_replies(continuation)
+            whole = form.template.standard(whole)
+            prompts = prompts_before_replies(whole, lambda messages: form.template.render(messages, tools))
+            yield _sequences(encoder, form, ((whole[place], prompt) for place, prompt in prompts), tools, images)
+        elif rendered := encoder.rendered(row.prompt):
+            replies = form.template.standard(_as_replies(continuation))
+            if len(replies) > 1:
+                raise BadRow("a prompt that has been through the chat template can be followed by only one reply")
+            yield _sequences(encoder, form, iter([(replies[0], encoder.with_bos(rendered))]), tools, images)
+        else:
+            yield iter([_plain(encoder, encoder.as_text(row.prompt, tools, system), continuation, images)])
+
+
+def _sequences(
     encoder: PromptEncoder,
-    prompt: str | Messages,
-    continuation: str | Messages,
-    stop_ids: Collection[int],
-    tools: Tools = (),
-    images: tuple[bytes, ...] = (),
-) -> Trajectory:
-    """The tokens are those of the whole text. The targets are each reply's, up to and with its stop token."""
+    form: ChatFormat,
+    replies: Iterator[tuple[Message, str]],
+    tools: Tools,
+    images: tuple[bytes, ...],
+) -> Iterator[Trajectory]:
+    """A sequence goes on while each prompt continues it. Where the template has rewritten history, a new one begins."""
+    tokenizer, prompts = encoder.tokenizer, Retokenizer(encoder.tokenizer)
+    text = ""
+    tokens: list[int] = []
+    targets: list[int] = []
+    for message, prompt in replies:
+        if not is_trained(message):
+            continue
+        if text and prompt.startswith(text):
+            tokens += ids_after(tokenizer, text, prompt[len(text) :])
+        else:
+            if targets:
+                yield _example(tokens, targets, images)
+            tokens, targets = encoder.with_images(prompts.encode(prompt), images), []
+        reply = form.write(message, prompt, tools)
+        ids = ids_after(tokenizer, prompt, reply)
+        targets += range(len(tokens), len(tokens) + len(ids))
+        tokens += ids
+        text = prompt + reply
+    if not targets:
+        raise BadRow("there is no message of the assistant to train on: each has a weight of 0")
+    yield _example(tokens + ids_after(tokenizer, text, form.trailer), targets, images)
+
+
+def _plain(encoder: PromptEncoder, prompt: str, continuation: str, images: tuple[bytes, ...]) -> Trajectory:
     tokenizer = encoder.tokenizer
-    if whole := _whole(encoder, prompt, continuation):
-        text = encoder.render(whole[0], tools, finished=True)
-        spans = list(_replies(encoder, *whole, tools, text))
-    else:
-        text = f"{prompt}{continuation}{tokenizer.eos_token or ''}"
-        spans = [(len(prompt), len(prompt) + len(continuation), len(text))]
+    text = f"{prompt}{continuation}{tokenizer.eos_token or ''}"
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
-    trained = np.zeros(len(ids), bool)
-    for start, content_end, turn_end in spans:
-        first, after, last = (bisect.bisect_right(ends, place) for place in (start, content_end, turn_end))
-        stop = next((place + 1 for place in range(after, last) if ids[place] in stop_ids), last)
-        trained[first:stop] = True
-    tokens = encoder.with_images(ids, images)
-    tokens = tokens if whole or tokens[:1] == encoder.bos else encoder.bos + tokens
-    targets = np.flatnonzero(trained) + len(tokens) - len(ids)  # All that was added comes before the first reply.
-    if not len(targets := targets[targets > 0]):
+    trained = sum(end > len(prompt) for _, end in encoded["offset_mapping"])
+    tokens = encoder.with_images(encoded["input_ids"], images)
+    tokens = tokens if tokens[:1] == encoder.bos else encoder.bos + tokens
+    if not (targets := range(max(1, len(tokens) - trained), len(tokens))):
         raise BadRow("the response has no tokens")
-    return Trajectory(np.array(tokens, np.int32), targets.astype(np.int32), is_example=True, images=images)
+    return _example(tokens, targets, images)
 
 
 def to_score(
-    encoder: PromptEncoder, prompt: str | Messages, continuation: str | Messages, pad_id: int | None, tools: Tools = ()
+    encoder: PromptEncoder,
+    prompt: Text,
+    continuation: Text,
+    pad_id: int | None,
+    tools: Tools = (),
+    system: str | None = None,
 ) -> Trajectory:
     """Its one target stands after the last token that is not padding, which is where transformers reads a score."""
-    if whole := _whole(encoder, prompt, continuation):
-        ids = encoder.ids(encoder.render(whole[0], tools, finished=True))
+    if chat := encoder.as_chat(prompt, system):
+        ids = encoder.ids(_whole_conversation(encoder.format, chat + _as_replies(continuation), tools))
+    elif isinstance(continuation, str):
+        text = encoder.as_text(prompt, tools, system) + continuation + (encoder.tokenizer.eos_token or "")
+        ids = encoder.ids(text)
+        ids = ids if ids[:1] == encoder.bos else encoder.bos + ids
     else:
-        ids = encoder.encode(f"{prompt}{continuation}{encoder.tokenizer.eos_token or ''}")
+        raise BadRow("a prompt that has been through the chat template must be followed by text, not by messages")
     while len(ids) > 1 and ids[-1] == pad_id:
         ids.pop()
     return Trajectory(np.array([*ids, 0], np.int32), np.array([len(ids)], np.int32), is_example=True)
 
 
-class ExampleSet(PromptSet):
-    """A row's `tokens` are those of its longest example, and the limit is on those. Nothing is ever cut short."""
+def _whole_conversation(form: ChatFormat, messages: Messages, tools: Tools) -> str:
+    """As the template has it, unless that leaves out a part of the reply that is to be scored."""
+    *before, last = messages = form.template.standard(messages)
+    text = form.template.render(messages, tools, finished=True)
+    if last["role"] != "assistant" or all(part.strip() in text for part in reasoning_and_answer(last, form.reasoning)):
+        return text
+    form = form.with_reasoning if form.reasons(last) else form
+    prompt = form.template.render(before, tools)
+    return prompt + form.write(last, prompt, tools)
 
-    def __init__(
-        self,
-        source: str,
-        settings: DataSettings,
-        tokenizer: Any,
-        max_tokens: int,
-        pictures: Placeholders | None,
-        schemas: tuple[Schema, ...],
-        tools: Tools = (),
-        *,
-        stop_ids: Collection[int],
-        scorer: Any = None,
-    ) -> None:
+
+class ExampleSet(PromptSet):
+    """A row's `tokens` are those of its longest sequence, and the limit is on those. Nothing is ever cut short."""
+
+    def __init__(self, *arguments: Any, scorer: Any = None, **options: Any) -> None:
         """`scorer` is the model's config, if it is to give scores."""
-        self._stop_ids, self._scorer = stop_ids, scorer
-        super().__init__(source, settings, tokenizer, max_tokens, pictures, schemas, tools)
+        self._scorer = scorer
+        super().__init__(*arguments, **options)
 
     def _encoded(self, index: int, row: Row, files: tuple[bytes, ...], tools: list[dict[str, Any]]) -> Prompt:
         fields = {"scores": np.array([row.metadata["score"]], np.float32)} if "score" in row.metadata else {}
-        examples = []
-        for continuation in row.label:
-            if self._scorer:
-                example = to_score(self._encoder, row.prompt, continuation, self._scorer.pad_token_id, tools)
-            else:
-                example = demonstration(self._encoder, row.prompt, continuation, self._stop_ids, tools, files)
-            examples.append(replace(example, fields=fields, prompt_id=zlib.crc32(to_json(row.prompt))))
+        responses: Iterator[Iterator[Trajectory]] = demonstrations(self._encoder, row, tools, files)
+        if self._scorer:
+            pad_id, system = self._scorer.pad_token_id, (row.extras or {}).get("system")
+            responses = (iter([to_score(self._encoder, row.prompt, each, pad_id, tools, system)]) for each in row.label)
+        examples, prompt_id = [], zlib.crc32(to_json(row.prompt))
+        for number, sequences in enumerate(responses):
+            for sequence in sequences:
+                examples.append(replace(sequence, fields=fields, prompt_id=prompt_id, sample=number))
+                if len(sequence.tokens) > max(2 * self.max_tokens, 2**16):
+                    break  # The row will be skipped, and its later sequences would only fill memory.
         longest = max((example.tokens for example in examples), key=len).tolist()
         return Prompt(index, row.prompt, row.label, longest, row.metadata, examples=tuple(examples))
 

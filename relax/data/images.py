@@ -8,10 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from relax.data.records import BadRow
-from relax.errors import UsageError
+from relax.errors import BadRow, UsageError
 
-PLACEHOLDER = "<image>"
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
@@ -55,7 +53,7 @@ def reference(value: Any) -> str:
     return _INLINE + value if _BASE64.fullmatch(value) else value.strip()
 
 
-def read(kept: str, folder: Path) -> bytes:
+def read(kept: str, folders: tuple[Path, ...]) -> bytes:
     """A relative path is looked for beside the data file, and then in the working directory."""
     if kept.startswith("data:"):
         try:
@@ -64,19 +62,21 @@ def read(kept: str, folder: Path) -> bytes:
             raise BadRow("it is not valid base64") from None
     given = Path(kept.removeprefix("file://")).expanduser()
     try:
-        path = next((path for path in (folder / given, given) if path.is_file()), None)
+        path = next((path for path in (*(folder / given for folder in folders), given) if path.is_file()), None)
         if path and path.stat().st_size <= MAX_IMAGE_BYTES:
             return path.read_bytes()
     except (OSError, ValueError) as error:
         raise BadRow(f"it cannot be read: {getattr(error, 'strerror', error)}") from None
-    raise BadRow(f"it is over the limit of {MAX_IMAGE_BYTES:,} bytes" if path else f"there is no such file in {folder}")
+    raise BadRow(
+        f"it is over the limit of {MAX_IMAGE_BYTES:,} bytes" if path else f"there is no such file in {folders[0]}"
+    )
 
 
-def load(kept: list[str], folder: Path, *, check: bool = False) -> tuple[bytes, ...]:
+def load(kept: list[str], folders: tuple[Path, ...], *, check: bool = False) -> tuple[bytes, ...]:
     files = []
     for number, each in enumerate(kept, 1):
         try:
-            files.append(read(each, folder))
+            files.append(read(each, folders))
             if check:
                 open_image(files[-1])
         except BadRow as problem:

@@ -6,15 +6,16 @@ from typing import Any, TextIO
 
 from pydantic_core import from_json
 
-from relax.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Records
-from relax.data.text import CHUNK, lines
+from relax.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Records, lines
+from relax.errors import BadRow
 
+CHUNK = 2**20
 SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def read_json(text: TextIO) -> Records:
     """The content decides between the two, since each is often saved under the other's suffix."""
-    start = text.read(4096).lstrip()
+    start = text.read(4096).lstrip("\ufeff").lstrip()
     text.seek(0)
     if start.startswith("["):
         return _Scanner(text).array()

@@ -1,16 +1,17 @@
 """The rows that `relax judge` reads: responses, with or without the right verdict on each."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from relax.config.data import DataSettings
 from relax.data.cells import ABSENT, find, is_blank, schema_of
 from relax.data.columns import LABEL_KEYS, METADATA_KEYS
 from relax.data.example_columns import ExampleColumns
-from relax.data.records import BadRow
-from relax.data.sources import open_source
-from relax.errors import UsageError
+from relax.data.layouts import Layout
+from relax.data.records import Reading
+from relax.data.sources import Part, find_parts, refusal
+from relax.errors import BadRow
+from relax.labels import in_digits
 
 TOP_SCORE = 5
 _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0) | dict.fromkeys(("false", "no", "0", "0.0"), 0.0)
@@ -46,16 +47,23 @@ def _truth(record: dict[str, Any]) -> float | None:
 
 
 def read_judged(source: str, settings: DataSettings) -> list[Judged]:
-    columns = ExampleColumns(settings.model_copy(update={"label_key": None}), Path(), ("demonstrations", "pairs"))
+    reading = Reading(held_out=True)
+    return [row for part in find_parts([source], reading)[0] for row in _read(part, settings, reading)]
+
+
+def _read(part: Part, settings: DataSettings, reading: Reading) -> list[Judged]:
+    unlabelled = settings.model_copy(update={"label_key": None})
+    columns = ExampleColumns(unlabelled, part.folders, ("demonstrations", "pairs"))
     rows, unit, number = [], "line", None
     try:
-        with open_source(source, settings.input_key) as (unit, records):
+        with part.open(settings, reading) as (kind, records):
+            unit, layout = "row" if kind == "arrow" else "line", Layout(unlabelled, kind, examples=True)
             for number, record in records:
-                if not (row := columns.read(record, number)):
+                if not (row := columns.read(layout.standard(record), number)):
                     continue
                 responses = [each if isinstance(each, str) else each[-1]["content"] for each in row.label]
                 label = find(record, (settings.label_key,) if settings.label_key else (*LABEL_KEYS, "reference"))
-                reference = None if label is ABSENT or is_blank(label) else label
+                reference = None if label is ABSENT or is_blank(label) else in_digits(label)
                 metadata = find(record, (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS)
                 truth = None if schema_of(record) == "pairs" else _truth(record)
                 metadata = metadata if isinstance(metadata, dict) else {}
@@ -63,6 +71,6 @@ def read_judged(source: str, settings: DataSettings) -> list[Judged]:
             number = None
             columns.finish()
     except BadRow as problem:
-        place = f", {unit} {problem.line or number}" if problem.line or number else ""
-        raise UsageError(f"{source}{place}: {str(problem).rstrip('.')}.") from None
+        line = problem.line or number
+        raise refusal(part.name, problem, f"{unit} {line}" if line else "") from None
     return rows

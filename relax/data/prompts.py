@@ -3,17 +3,18 @@
 import logging
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from relax.chat.arguments import Tools
 from relax.config.data import DataSettings
 from relax.config.registry import Schema
 from relax.data import images
 from relax.data.columns import Row
-from relax.data.encoding import Placeholders, PromptEncoder, Tools
-from relax.data.records import BadRow
+from relax.data.encoding import Placeholders, PromptEncoder
+from relax.data.records import FOR_TRAINING, Reading
 from relax.data.rows import Rows
-from relax.errors import UsageError
+from relax.errors import BadRow, UsageError
 from relax.sample import Prompt
 
 logger = logging.getLogger(__name__)
@@ -29,20 +30,20 @@ class PromptSet:
 
     def __init__(
         self,
-        source: str,
+        source: str | Sequence[str],
         settings: DataSettings,
         tokenizer: Any,
         max_tokens: int,
         pictures: Placeholders | None = None,
         schemas: tuple[Schema, ...] = ("prompts",),
         tools: Tools = (),
+        reading: Reading = FOR_TRAINING,
     ) -> None:
         """`tools` are shown with the rows that name none of their own."""
         self._tools = list(tools)
-        self.source = source
         self.max_tokens = max_tokens
-        self._rows = Rows(source, settings, schemas)
-        self.schema = self._rows.schema
+        self._rows = Rows(source, settings, schemas, reading)
+        self.source, self.schema, self.files = self._rows.source, self._rows.schema, self._rows.files()
         self._encoder = PromptEncoder(tokenizer, settings, max_tokens, pictures)
         self._lengths: dict[int, int] = {}
         self._plain = self._begun = 0
@@ -93,7 +94,7 @@ class PromptSet:
                 f" {count} over-long (more than {self.max_tokens:,} tokens, --rollout-max-prompt-len) "
                 f"will be skipped, such as {self.place(min(over))}."
             )
-        if self._plain and self._encoder.has_template:
+        if self._plain and self._encoder.format.has_template:
             text += " Text prompts are sent as they are; an instruct model expects --apply-chat-template."
         if self._begun:
             text += f" {self._begun:,} end with an assistant's message, which the model will continue."
@@ -104,14 +105,18 @@ class PromptSet:
         extras = row.extras or {}
         try:
             return self._encoded(
-                index, row, images.load(extras.get("images", []), self._rows.folder), extras.get("tools", self._tools)
+                index,
+                row,
+                images.load(extras.get("images", []), self._rows.folders(index)),
+                extras.get("tools", self._tools),
             )
         except BadRow as problem:
             raise self._rows.error(index, str(problem)) from None
 
     def _encoded(self, index: int, row: Row, files: tuple[bytes, ...], tools: list[dict[str, Any]]) -> Prompt:
-        tokens = self._encoder.encode(row.prompt, tools, files)
-        return Prompt(index, row.prompt, row.label, tokens, row.metadata, files, tools)
+        system = (row.extras or {}).get("system")
+        tokens = self._encoder.encode(row.prompt, tools, files, system)
+        return Prompt(index, row.prompt, row.label, tokens, row.metadata, files, tools, system=system)
 
     def _measure(self) -> None:
         for row in self._rows.shapes.values():

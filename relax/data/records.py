@@ -2,10 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, TextIO, TypeAlias
+
+from relax.errors import BadRow
 
 Records: TypeAlias = Iterator[tuple[int, Any]]
 """A file's rows as they are stored, each with its line (its row, in a format without lines), counted from 1."""
+Kind: TypeAlias = Literal["json", "csv", "arrow"]
+"""CSV holds every value as text. Arrow, and so Parquet, gives every object the keys of all the others, as nulls."""
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 200
@@ -14,15 +19,33 @@ MAX_NESTING = 200
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
+VERSION = 2
 
-class BadRow(Exception):
-    """A fault in a data file. Whoever knows the file's name turns it into a UsageError."""
 
-    def __init__(self, problem: str, line: int | None = None) -> None:
-        super().__init__(problem)
-        self.line = line
+@dataclass(frozen=True)
+class Reading:
+    """How a source's rows are read."""
+
+    version: int = VERSION
+    """It opens the rows' fingerprint. A run reads its data by the version that it began with."""
+    held_out: bool = False
+    """The rows are for evaluation, which prefers a test split."""
+
+
+FOR_TRAINING = Reading()
 
 
 def fold(column: object) -> str:
     """A column's name, without the differences that people do not mean: `Ground Truth ` is `ground_truth`."""
     return re.sub(r"[\s_-]+", "", str(column)).casefold()
+
+
+def lines(text: TextIO) -> Iterator[str]:
+    """The lines from the start of the file, never holding more than a row's limit."""
+    text.seek(0)
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE, number)
+        yield line.removeprefix("\ufeff")  # Files joined with `cat` keep their byte-order marks.

@@ -1,23 +1,25 @@
 """A data source's rows, checked once and then at hand in any order."""
 
 import array
+import bisect
 import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from relax.config.data import DataSettings
+from relax.config.data import DataSettings, paths_of
 from relax.config.registry import Schema
 from relax.data.columns import Columns, Row
 from relax.data.example_columns import ExampleColumns
-from relax.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow
-from relax.data.sources import open_source
-from relax.errors import UsageError
+from relax.data.layouts import Layout
+from relax.data.records import FOR_TRAINING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Reading
+from relax.data.sources import Part, find_parts, refusal
+from relax.errors import BadRow, UsageError
 from relax.progress import progress
 
 MAX_SHAPES = 256
@@ -30,28 +32,38 @@ class Rows:
     format, and a source that is edited during a run does not change the run.
     """
 
-    def __init__(self, source: str, settings: DataSettings, schemas: tuple[Schema, ...] = ("prompts",)) -> None:
+    def __init__(
+        self,
+        source: str | Sequence[str],
+        settings: DataSettings,
+        schemas: tuple[Schema, ...] = ("prompts",),
+        reading: Reading = FOR_TRAINING,
+    ) -> None:
         if not source:
             raise UsageError("there is no data. Name a file with --prompt-data.")
-        self.source, self.folder = source, Path(source).expanduser().absolute().parent
+        self.source = ", ".join(paths_of(source))
+        self.parts, self.other_splits = find_parts(paths_of(source), reading)
         self.schema = schemas[0]
         """Which of `schemas` the rows have."""
         self.columns: list[str] = []
         """Those of the first row."""
         self.shapes: dict[tuple[str, ...], int] = {}
         """The first row with each sequence of chat roles. A template that refuses a row refuses its like."""
-        self._unit = "line"
+        self._starts: list[int] = []
+        self._units: list[str] = []
         self._ends = array.array("q", [0])
         self._places = array.array("q")
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._digest = hashlib.sha256()
-        try:
-            self._load(settings, schemas)
-        except BadRow as problem:
-            raise self._error(str(problem), problem.line) from None
-        self.fingerprint = "1-" + self._digest.hexdigest()[:32]
-        """Follows the rows as understood, not the file's name, format or encoding. It starts with its version."""
+        for part in self.parts:
+            self._starts.append(len(self))
+            try:
+                self._load(part, settings, (self.schema,) if len(self) else schemas, reading)
+            except BadRow as problem:
+                raise refusal(part.name, problem, f"{self._units[-1]} {problem.line}" if problem.line else "") from None
+        self.fingerprint = f"{reading.version}-{self._digest.hexdigest()[:32]}"
+        """Follows the rows as understood, not the file's name, format or encoding."""
 
     def __len__(self) -> int:
         return len(self._places)
@@ -63,31 +75,45 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
 
+    def _locate(self, index: int) -> tuple[Part, str]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[number], f"{self._units[number]} {self._places[index]}"
+
+    def folders(self, index: int) -> tuple[Path, ...]:
+        return self._locate(index)[0].folders
+
     def place(self, index: int) -> str:
-        return f"{self._unit} {self._places[index]}"
+        part, place = self._locate(index)
+        return place if part.name == self.source else f"{place} of {part.name}"
 
     def error(self, index: int, problem: str) -> UsageError:
-        return self._error(problem, self._places[index])
+        part, place = self._locate(index)
+        return refusal(part.name, problem, place)
 
-    def _error(self, problem: str, number: int | None) -> UsageError:
-        place = f", {self._unit} {number}" if number else ""
-        return UsageError(f"{self.source}{place}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
+    def files(self) -> str:
+        """What was read, with the rows of each part, and what was left out."""
+        counts = (end - start for start, end in zip(self._starts, [*self._starts[1:], len(self)], strict=True))
+        read = ", ".join(f"{part.name} ({count:,})" for part, count in zip(self.parts, counts, strict=True))
+        return read + (f". Not read, as another split: {', '.join(self.other_splits)}" if self.other_splits else "")
 
-    def _load(self, settings: DataSettings, schemas: tuple[Schema, ...]) -> None:
-        pending = bytearray()
-        columns = (
-            Columns(settings, self.folder) if "prompts" in schemas else ExampleColumns(settings, self.folder, schemas)
-        )
-        with open_source(self.source, settings.input_key) as (self._unit, records), progress("Rows read") as reached:
+    def _load(self, part: Part, settings: DataSettings, schemas: tuple[Schema, ...], reading: Reading) -> None:
+        pending, examples = bytearray(), "prompts" not in schemas
+        columns = ExampleColumns(settings, part.folders, schemas) if examples else Columns(settings, part.folders)
+        with part.open(settings, reading) as (kind, records), progress("Rows read") as reached:
+            self._units.append("row" if kind == "arrow" else "line")
+            layout = Layout(settings, kind, examples) if reading.version > 1 else None
             for number, record in records:
                 reached(len(self._places))
                 try:
-                    row = columns.read(record, number)
+                    row = columns.read(layout.standard(record) if layout else record, number)
                     if row is None:
                         continue
+                    row = layout.completed(row, record) if layout else row
                     encoded = _encode(row if row.extras else row[:3])
                 except BadRow as problem:
                     raise BadRow(str(problem), number) from None
+                except RecursionError:
+                    raise BadRow(TOO_DEEP, number) from None
                 if len(self.shapes) < MAX_SHAPES:
                     roles = () if isinstance(row.prompt, str) else tuple([message["role"] for message in row.prompt])
                     self.shapes.setdefault(roles, len(self._places))
@@ -98,7 +124,7 @@ class Rows:
                     self._write(pending)
         self._write(pending)
         columns.finish()
-        self.columns, self.schema = list(columns.first), columns.schema
+        self.columns, self.schema = self.columns or list(columns.first), columns.schema
 
     def _write(self, pending: bytearray) -> None:
         self._digest.update(pending)

@@ -1,130 +1,131 @@
-"""Finds what a data source is, and reads its records with the right reader."""
+"""Turns what the user names as data (files, folders, globs and data sets) into the parts to read."""
 
 import contextlib
-import gzip
+import glob
 import logging
+import os
 import re
-import shutil
-import tempfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
 
-from relax.data.csv_files import read_csv
-from relax.data.json_files import read_json
-from relax.data.records import BadRow, Records
-from relax.data.text import open_text
-from relax.errors import suggestion
+from relax.config.data import DataSettings
+from relax.data import data_sets
+from relax.data.files import COMPRESSIONS, DATA_SUFFIXES, data_suffix, open_file
+from relax.data.records import Kind, Reading, Records
+from relax.data.splits import choose, split_of
+from relax.errors import BadRow, UsageError, suggestion
 
 logger = logging.getLogger(__name__)
 
-JSON_SUFFIXES = {".jsonl", ".json", ".ndjson"}
-CSV_SUFFIXES = {".csv", ".tsv"}
-FILE_SUFFIXES = JSON_SUFFIXES | CSV_SUFFIXES | {".parquet", ".txt", ".gz", ".xlsx", ".xls", ".arrow"}
+FILE_SUFFIXES = DATA_SUFFIXES | COMPRESSIONS.keys()
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-BATCH_ROWS = 256
+NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|requirements)(\.txt)|dataset_infos?\.json", re.IGNORECASE)
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff"}
 
 
-@contextlib.contextmanager
-def open_source(source: str, input_key: str) -> Iterator[tuple[str, Records]]:
-    """Gives the word for a place in the source ("line" or "row") and its records."""
+@dataclass(frozen=True)
+class Part:
+    """One file, or one split of a data set."""
+
+    name: str
+    file: Path | None
+    folders: tuple[Path, ...]
+    """Where a row's relative paths are looked for."""
+    data_set: tuple[str, str, str] = ("", "", "")
+    """Its name, configuration and split."""
+
+    @contextlib.contextmanager
+    def open(self, settings: DataSettings, reading: Reading) -> Iterator[tuple[Kind, Records]]:
+        if self.file:
+            with open_file(self.file, settings, reading) as opened:
+                yield opened
+        else:
+            yield "arrow", data_sets.read_data_set(*self.data_set, reading)
+
+
+def refusal(name: str, problem: object, place: str = "") -> UsageError:
+    ending = "" if str(problem).endswith((".", "?")) else "."
+    return UsageError(f"{name}{', ' * bool(place)}{place}: {problem}{ending}")
+
+
+def find_parts(sources: Sequence[str], reading: Reading) -> tuple[list[Part], list[str]]:
+    """The parts in sorted order, each once, and the names of the files that belong to another split."""
+    parts: dict[object, Part] = {}
+    others: list[str] = []
+    for source in sources:
+        try:
+            for part in _parts(source, reading, others):
+                parts.setdefault(os.path.realpath(part.file) if part.file else part.name, part)
+        except BadRow as problem:
+            raise refusal(source, problem) from None
+        except OSError as error:
+            raise refusal(source, f"cannot read it: {error.strerror}") from None
+    ordered = sorted(parts.values(), key=lambda part: part.name)
+    named = [source for source in sources if Path(source).is_file() and split_of(Path(source).name) != "train"]
+    if named and len(named) < len(ordered) and not reading.held_out:
+        logger.warning("Reading %s with the training data, since it is named on its own.", ", ".join(named))
+    return ordered, sorted(set(others) - {part.name for part in ordered})
+
+
+def _file(path: Path, *folders: Path) -> Part:
+    return Part(str(path), path, tuple(folder.absolute() for folder in (path.parent, *folders)))
+
+
+def _parts(source: str, reading: Reading, others: list[str]) -> list[Part]:
     path = Path(source).expanduser()
-    try:
-        with contextlib.ExitStack() as stack:
-            if path.is_dir() or not path.exists():
-                yield "row", _read_data_set(source)
-                return
-            file = _seekable(stack.enter_context(path.open("rb")), stack)
-            if _starts_with(file, b"\x1f\x8b"):
-                file = _copied(stack.enter_context(gzip.open(file)), stack)
-            suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-            if _starts_with(file, b"version https://git-lfs"):
-                raise BadRow("this is a Git LFS pointer, not the data. Run git lfs pull")
-            if _starts_with(file, b"PAR1") or suffix == ".parquet":
-                yield "row", _read_parquet(file)
-            elif _starts_with(file, (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-                raise BadRow("this is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive")
-            else:
-                text = stack.enter_context(open_text(file, source))
-                looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text.read(4096))
-                text.seek(0)
-                is_json = looks_like_json or suffix in JSON_SUFFIXES
-                yield "line", read_json(text) if is_json else read_csv(text, input_key)
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadRow(f"cannot read it: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _starts_with(file: IO[bytes], marks: bytes | tuple[bytes, ...]) -> bool:
-    head = file.read(32)
-    file.seek(0)
-    return head.startswith(marks)
-
-
-def _seekable(file: IO[bytes], stack: contextlib.ExitStack) -> IO[bytes]:
-    return file if file.seekable() else _copied(file, stack)
-
-
-def _copied(file: Any, stack: contextlib.ExitStack) -> IO[bytes]:
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(file, copy)
-    copy.seek(0)
-    return copy
-
-
-def _read_parquet(file: IO[bytes]) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
-        yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        raise BadRow(f"not a readable Parquet file: {error}") from None
-
-
-def _read_data_set(source: str) -> Records:
-    """A Hugging Face data set, given as NAME, NAME:SPLIT or NAME:CONFIG:SPLIT. NAME may be a folder."""
-    name, *choices = [source] if Path(source).expanduser().is_dir() else source.rsplit(":", 2)
+    if path.exists() and not path.is_dir():
+        return [Part(source, path, (path.absolute().parent,))]
+    if not path.exists() and re.search(r"[*?\[]", source):
+        return _matches(path, reading, others)
+    name, *choices = [source] if path.is_dir() else source.rsplit(":", 2)
     path = Path(name).expanduser()
+    config, split = ([""] * 2 + choices)[-2:]
     # `data/train` is a mistyped path if the folder `data` is here, and otherwise a name on the hub.
     on_hub = HUB_NAME.fullmatch(name) and path.suffix.lower() not in FILE_SUFFIXES and not path.parent.exists()
     if not name or not (path.is_dir() or on_hub):
         beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = suggestion(path.name, set(beside) - {path.name})
-        raise BadRow(f"there is no such file or folder.{hint}")
-    config, split = ([""] * 2 + choices)[-2:]
-    try:
-        import datasets
-    except ImportError:
-        raise BadRow("a Hugging Face data set needs the datasets extra: pip install 'relax-rl[datasets]'") from None
-    try:
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            loaded = datasets.load_from_disk(str(path))
-        else:
-            loaded = _load_data_set(datasets, str(path) if path.is_dir() else name, config or None)
-    except Exception as error:  # The library, the hub's client and Arrow each raise their own kinds.
-        reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
-        what = "cannot load it as" if path.is_dir() else "there is no such file, and it does not load as"
-        raise BadRow(f"{what} a Hugging Face data set (NAME[:CONFIG]:SPLIT): {reason}") from None
-    splits = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
-    if not split:
-        split = next(iter(splits)) if len(splits) == 1 else "train"
-        if len(splits) > 1 and split in splits:
-            logger.info("%s has the splits %s. Reading train; add :SPLIT for another.", source, ", ".join(splits))
-    if split not in splits:
-        raise BadRow(f"there is no split {split!r}. Add one of these after a colon: {', '.join(splits)}")
-    # The Arrow format leaves images and audio undecoded, whatever format the set was saved with.
-    batches = splits[split].with_format("arrow").iter(BATCH_ROWS)
-    yield from enumerate((record for batch in batches for record in batch.to_pylist()), 1)
+        raise BadRow(f"there is no such file or folder.{suggestion(path.name, set(beside) - {path.name})}")
+    if path.is_dir() and reading.version > 1 and (files := _plain_files(path / config, path)):
+        return [_file(file, path, path.absolute().parent) for file in _of_split(files, path, split, reading, others)]
+    name, folders = str(path) if path.is_dir() else name, (path.absolute().parent, path.absolute())
+    if stored := data_sets.text_files(name, config, split, reading):
+        names = (str(file) if path.is_dir() else f"{source} (file {n:05d})" for n, file in enumerate(stored, 1))
+        return [Part(shown, file, folders) for shown, file in zip(names, stored, strict=True)]
+    return [Part(source, None, folders, (name, config, split))]
 
 
-def _load_data_set(datasets: Any, name: str, config: str | None) -> Any:
-    loaded = datasets.load_dataset(name, config)
-    first = next(iter(loaded.values()))
-    if first.info.builder_name != "csv":
-        return loaded
-    # The library has guessed the types of the columns, and made 7 of "007" and a null of "None".
-    text = datasets.Features({column: datasets.Value("string") for column in first.column_names})
-    return datasets.load_dataset(name, config, features=text, keep_default_na=False)
+def _is_data(path: Path) -> bool:
+    # Office keeps a lock file, whose name starts with ~$, beside one that is open.
+    return data_suffix(path) in DATA_SUFFIXES and not (NOT_DATA.fullmatch(path.name) or path.name.startswith("~$"))
+
+
+def _plain_files(folder: Path, root: Path) -> list[Path]:
+    """The data files in and below a folder. None, if the folder is a data set that says itself what it holds."""
+    card = root / "README.md"
+    if data_sets.is_saved(root) or (card.is_file() and re.match(rb"(?s)---\s(.*?\n)?configs:", card.read_bytes())):
+        return []
+    found = [Path(name) for name in glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)]  # noqa: PTH207
+    found = [path for path in found if not path.is_dir() and "__MACOSX" not in path.parts]
+    files = list(filter(_is_data, found))
+    has_images = any(path.suffix.lower() in IMAGE_SUFFIXES for path in found)
+    return [] if has_images and all(path.stem == "metadata" for path in files) else files
+
+
+def _of_split(files: list[Path], root: Path, split: str, reading: Reading, others: list[str]) -> list[Path]:
+    """Only the part of a path below `root` says what split it is."""
+    by_name = {str(file.relative_to(root)): file for file in sorted(files)}
+    chosen = [by_name.pop(name) for name in choose(list(by_name), split, reading.held_out)]
+    others += map(str, by_name.values())
+    return chosen
+
+
+def _matches(pattern: Path, reading: Reading, others: list[str]) -> list[Part]:
+    fixed = next(parent for parent in pattern.parents if not re.search(r"[*?\[]", str(parent)))
+    found = [Path(name) for name in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
+    files = {file for path in found for file in (_plain_files(path, path) if path.is_dir() else [path])}
+    if not (files := set(filter(_is_data, files)) or files):
+        raise BadRow("no file matches this pattern")
+    if split_of(str(pattern.relative_to(fixed))) != "train":  # The pattern itself asks for held-out files.
+        return list(map(_file, files))
+    return list(map(_file, _of_split(list(files), fixed, "", reading, others)))

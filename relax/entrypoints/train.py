@@ -1,8 +1,9 @@
-"""`python3 -m relax.entrypoints.train FLAGS` is `relax train FLAGS`."""
+"""`python3 -m relax.entrypoints.train FLAGS` is `relax train FLAGS`, with slime's defaults where they differ."""
 
 import sys
 
 from relax.cli.main import main
+from relax.config.foreign import SLIME_DEFAULTS_FLAG
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(main(["train", *sys.argv[1:], SLIME_DEFAULTS_FLAG]))

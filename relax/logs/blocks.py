@@ -13,16 +13,15 @@ class Blocks:
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._started = False
-        self._utf16: codecs.IncrementalDecoder | None = None
 
     def __len__(self) -> int:
         return len(self._buffer)
 
     def add(self, data: bytes) -> None:
-        self._buffer += self._utf16.decode(data).encode() if self._utf16 else data
+        self._buffer += data
         if not self._started and len(self._buffer) >= len(codecs.BOM_UTF8):
             self._started = True
-            self._follow_byte_order_mark()
+            self._buffer = self._buffer.removeprefix(codecs.BOM_UTF8)
 
     def take(self) -> bytes:
         """Removes and returns the whole lines collected so far."""
@@ -39,11 +38,3 @@ class Blocks:
     def rest(self) -> bytes:
         """The unfinished last line, which stays collected."""
         return bytes(self._buffer)
-
-    def _follow_byte_order_mark(self) -> None:
-        # Windows PowerShell writes UTF-16 when output is redirected to a file.
-        if self._buffer.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            self._utf16 = codecs.getincrementaldecoder("utf-16")(errors="replace")
-            self._buffer = bytearray(self._utf16.decode(bytes(self._buffer)).encode())
-        elif self._buffer.startswith(codecs.BOM_UTF8):
-            del self._buffer[: len(codecs.BOM_UTF8)]

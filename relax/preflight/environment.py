@@ -15,7 +15,7 @@ from relax import __version__
 PACKAGES = {
     "ray": ("ray.serve", None),
     "transformers": ("transformers", None),
-    "math-verify": ("math_verify", None),
+    "latex2sympy2-extended": ("latex2sympy2_extended", None),
     "datasets": ("datasets", "datasets"),
     "peft": ("peft", "lora"),
     "pillow": ("PIL.Image", "vision"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from relax.algorithms.parts import parameters
 from relax.backends import models
+from relax.chat.format import ChatFormat
 from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -74,6 +75,13 @@ def check_episodes(settings: Settings) -> str | None:
         return None
     limits = f"up to {settings.max_turns} turns and {settings.episode_timeout:g} s"
     return f"{' and '.join(map(flag, settings.drivers))}; {limits}"
+
+
+def check_tool_calls(settings: Settings, form: ChatFormat) -> None:
+    """An agent's tools, and those that an environment makes for itself, are checked when they are first offered."""
+    environment = settings.environment and import_for("--environment", settings.environment)
+    if (settings.tools or hasattr(environment, "tools")) and form.has_template and form.call_problem:
+        raise UsageError(f"{settings.hf_checkpoint} cannot use tools: {form.call_problem}.")
 
 
 def _check_command(command: str) -> None:

@@ -21,13 +21,15 @@ from relax.checkpoint.store import Checkpoint, CheckpointStore
 from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
+from relax.data.records import VERSION
 from relax.data.stream import PromptStream
 from relax.errors import UsageError
 from relax.preflight import memory
 from relax.preflight.algorithm import check_algorithm, check_other_models, fitted_to
 from relax.preflight.environment import local_gpus
-from relax.preflight.features import check_episodes, check_trainer
+from relax.preflight.features import check_episodes, check_tool_calls, check_trainer
 from relax.preflight.layout import Layout, plan_layout, plural
+from relax.preflight.resuming import as_set_up
 from relax.preflight.stand_ins import StandInTask
 from relax.preflight.task import Task
 from relax.record.sinks import check_sinks
@@ -171,6 +173,7 @@ def _warnings(settings: Settings, layout: Layout) -> Iterator[str]:
 def _describe_data(settings: Settings, prompts: PromptSet, held_out: dict[str, PromptSet]) -> Iterator[tuple[str, str]]:
     epochs = max(0, settings.num_rollout - settings.sft_warmup_steps) * settings.rollout_batch_size / len(prompts)
     yield "Data", f"{prompts.summary()} The run takes {epochs:,.2f} epochs."
+    yield "Files", prompts.files
     if scored := settings.declared.use_rollout:
         yield "Reward", check_reward(settings, prompts.first())
     if episodes := check_episodes(settings):
@@ -178,7 +181,7 @@ def _describe_data(settings: Settings, prompts: PromptSet, held_out: dict[str, P
     for name, each in held_out.items():
         if scored:
             check_reward(settings.for_evaluation(), each.first())
-        yield "Held out", f"{name}: {each.summary()}"
+        yield "Held out", f"{name}: {each.summary()} From {each.files}"
 
 
 def preflight(
@@ -195,13 +198,15 @@ def preflight(
     gpus = 0 if elsewhere else local_gpus()
     layout = plan_layout(settings, gpus)
     here = running or (not elsewhere and (gpus > 0 or not layout.gpus))
-    task = stand_ins or Task.of(settings)
+    settings, data_version = (settings, VERSION) if elsewhere else as_set_up(settings, run_dir)
+    task = stand_ins or replace(Task.of(settings), data_version=data_version)
     if here:
         check_sinks(settings)
         _check_weights(settings)
     if not stand_ins:
         check_other_models(settings, task.config, task.tokenizer)
         check_grading(settings)
+    check_tool_calls(settings, task.format)
     prompts, demonstrations = task.training_prompts(), task.demonstrations()
     settings = fitted_to(settings, prompts)
     task = replace(task, settings=settings)
@@ -213,7 +218,7 @@ def preflight(
         refuse_occupied(target)
     held_out = {} if settings.eval_interval == 0 else task.held_out_prompts()
     report = check_model(settings, task.config, layout, prompts.longest, here=here)
-    report[1:1] = [("SFT data", demonstrations.summary())] if demonstrations else []
+    report[1:1] = [("SFT data", f"{demonstrations.summary()} From {demonstrations.files}")] if demonstrations else []
     report[1:1] = [("Algorithm", settings.algorithm), *_describe_data(settings, prompts, held_out)]
     report += [("Run", str(run_dir)), *(("Warning", text) for text in _warnings(settings, layout))]
     report += [("Stood in", note) for note in (stand_ins.notes if stand_ins else ())]

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import relax
+from relax.config.foreign import SLIME_DEFAULTS_FLAG
 from relax.errors import UsageError
 
 CAPTURE_VARIABLE = "RELAX_CAPTURE_COMMAND"
@@ -76,7 +77,8 @@ def read_script(script: Path, words: Sequence[str] = ()) -> Submission:
         folder = Path(os.fsdecode(noted.read_bytes())) if noted.exists() else Path.cwd()
     for index in range(1, len(command)):
         if (Path(command[index - 1]).name, command[index]) in TRAINERS:
-            return Submission(command[index + 1 :], folder, shapes)
+            own = [SLIME_DEFAULTS_FLAG] if command[index - 1] == "-m" else []
+            return Submission(command[index + 1 :] + own, folder, shapes)
     raise UsageError(
         f"{script} submits `{shlex.join(command[:2])}`, which is not Relax. "
         "Make it submit python3 -m relax.entrypoints.train."

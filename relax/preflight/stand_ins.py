@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from relax.backends import models
+from relax.config.data import paths_of
 from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
 from relax.data.sources import FILE_SUFFIXES
@@ -33,14 +34,14 @@ class StandInTask(Task):
     def pictures(self) -> None:
         """The model's processor is elsewhere too, so a placeholder counts as text."""
 
-    def _prompts(self, source: str, settings: Settings, response_flag: str, response: int) -> PromptSet:
-        if source not in self.absent_data:
-            return super()._prompts(source, settings, response_flag, response)
+    def _prompts(self, source: str | list[str], settings: Settings, held_out: bool) -> PromptSet:
+        if present := [path for path in paths_of(source) if path not in self.absent_data]:
+            return super()._prompts(present, settings, held_out)
         with tempfile.NamedTemporaryFile("w", prefix="stand-in-", suffix=".jsonl") as file:
             file.writelines(json.dumps(_made_up_row(number, settings)) + "\n" for number in range(ROWS))
             file.flush()
-            prompts = super()._prompts(file.name, settings, response_flag, response)
-        prompts.source = source
+            prompts = super()._prompts(file.name, settings, held_out)
+        prompts.source, prompts.files = ", ".join(paths_of(source)), "made-up rows"
         return prompts
 
 
@@ -116,9 +117,13 @@ def stand_in_task(settings: Settings, config_file: Path, typed: Collection[str])
         notes.append(f"A tokenizer of one token a byte, with a chat template of its own: {reason}")
 
     held_out = [] if settings.eval_interval == 0 else list(settings.eval_prompt_data.values())
-    absent = [source for source in (settings.prompt_data, *held_out) if source and _is_elsewhere(source, typed)]
+    absent = [
+        source for source in (*paths_of(settings.prompt_data), *held_out) if source and _is_elsewhere(source, typed)
+    ]
     if "DATA_DIR" in os.environ and Path(os.environ["DATA_DIR"]).is_dir():
         absent = []
     notes += [f"{ROWS} made-up sums, for {source}, which is not on this machine." for source in absent]
     stops |= set(settings.rollout_stop_token_ids)
-    return StandInTask(settings, config, tokenizer, tuple(sorted(stops)), frozenset(absent), tuple(notes))
+    return StandInTask(
+        settings, config, tokenizer, tuple(sorted(stops)), absent_data=frozenset(absent), notes=tuple(notes)
+    )

@@ -7,11 +7,13 @@ from typing import Any
 from relax.backends import models
 from relax.backends.pictures import Pictures
 from relax.backends.protocols import Sampling
+from relax.chat.format import ChatFormat
 from relax.config.registry import Schema
 from relax.config.settings import Settings
 from relax.data.encoding import PromptEncoder
 from relax.data.examples import ExampleSet
 from relax.data.prompts import PromptSet
+from relax.data.records import VERSION, Reading
 from relax.errors import UsageError
 from relax.rollout.agents import play_agent
 from relax.rollout.custom import play_custom
@@ -33,6 +35,7 @@ class Task:
     config: Any
     tokenizer: Any
     stop_token_ids: tuple[int, ...]
+    data_version: int = VERSION
 
     @classmethod
     def of(cls, settings: Settings) -> "Task":
@@ -77,9 +80,16 @@ class Task:
         chat = set(settings.drivers) - {"custom_generate_function_path"}
         return settings.model_copy(update={"apply_chat_template": True}) if chat else settings
 
-    def _prompts(self, source: str, settings: Settings, response_flag: str, response: int) -> PromptSet:
+    @cached_property
+    def format(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, self.settings.apply_chat_template_kwargs, bool(self.pictures))
+
+    def _prompts(self, source: str | list[str], settings: Settings, held_out: bool) -> PromptSet:
+        reading = Reading(self.data_version, held_out)
         if not settings.declared.use_rollout:
-            return self._examples(source, settings, settings.declared.schemas)
+            return self._examples(source, settings, settings.declared.schemas, reading)
+        response_flag = "--eval-max-response-len" if held_out else "--rollout-max-response-len"
+        response = self.eval_response_len if held_out else settings.rollout_max_response_len
         context, asked = self.context, self.settings.rollout_max_prompt_len
         if (asked or 1) + response > context:
             prompt = f"--rollout-max-prompt-len {asked}" if asked else "a prompt"
@@ -87,9 +97,13 @@ class Task:
                 f"{prompt} plus {response_flag} {response} is longer than the model's context, {context} tokens."
             )
         limit, tools = asked or context - response, Toolbox(settings).definitions
-        return PromptSet(source, self._as_read(settings), self.tokenizer, limit, self.pictures, tools=tools)
+        return PromptSet(
+            source, self._as_read(settings), self.tokenizer, limit, self.pictures, tools=tools, reading=reading
+        )
 
-    def _examples(self, source: str, settings: Settings, schemas: tuple[Schema, ...]) -> PromptSet:
+    def _examples(
+        self, source: str | list[str], settings: Settings, schemas: tuple[Schema, ...], reading: Reading
+    ) -> PromptSet:
         limit = self.context
         if asked := settings.rollout_max_prompt_len:
             limit = min(
@@ -97,23 +111,22 @@ class Task:
             )
         scorer, tools = self.config if settings.declared.trains_scorer else None, Toolbox(settings).definitions
         arguments = self._as_read(settings), self.tokenizer, limit, self.pictures, schemas, tools
-        return ExampleSet(source, *arguments, stop_ids=self.stop_token_ids, scorer=scorer)
+        return ExampleSet(source, *arguments, reading, scorer=scorer)
 
     def training_prompts(self) -> PromptSet:
         if not self.settings.prompt_data:
             raise UsageError("no data is set. Give a file of prompts as --prompt-data.")
-        s = self.settings
-        return self._prompts(s.prompt_data, s, "--rollout-max-response-len", s.rollout_max_response_len)
+        return self._prompts(self.settings.prompt_data, self.settings, held_out=False)
 
     def demonstrations(self) -> PromptSet | None:
         source = self.settings.sft_data
-        return self._examples(source, self.settings, ("demonstrations",)) if source else None
+        return (
+            self._examples(source, self.settings, ("demonstrations",), Reading(self.data_version)) if source else None
+        )
 
     def held_out_prompts(self) -> dict[str, PromptSet]:
-        s, length = self.settings.for_evaluation(), self.eval_response_len
-        return {
-            name: self._prompts(path, s, "--eval-max-response-len", length) for name, path in s.eval_prompt_data.items()
-        }
+        s = self.settings.for_evaluation()
+        return {name: self._prompts(path, s, held_out=True) for name, path in s.eval_prompt_data.items()}
 
     def training_episodes(self, generate: Generate, desk: Desk | None = None) -> Episodes:
         s = self.settings
@@ -134,7 +147,7 @@ class Task:
     def _episodes(self, generate: Generate, desk: Desk | None, sampling: Sampling, size: int, seed: int) -> Episodes:
         s = self.settings
         if not s.drivers:
-            return OneTurn(generate, self.tokenizer, sampling, size, seed)
+            return OneTurn(generate, self.format, sampling, size, seed)
         play: Play = play_custom if s.custom_generate_function_path else play_environment
         if s.has_agent:
             assert desk

@@ -10,6 +10,7 @@ from typing import Any
 from relax.backends.export import export_model, is_adapter
 from relax.backends.models import load_config, sees_images
 from relax.checkpoint.store import CheckpointStore
+from relax.config.data import paths_of
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 from relax.preflight.layout import plan_layout, plural
@@ -40,7 +41,7 @@ class Rehearsal:
         held_out = {name: Excerpt(each, HELD_OUT_PROMPTS) for name, each in job.held_out.items()}
         small = shrink_settings(job.settings, self._layout, folder, prompts.longest, cap, keep_engine)
         stood_in = job.task.absent_data if isinstance(job.task, StandInTask) else frozenset()
-        self._made_up_data = small.prompt_data in stood_in
+        self._made_up_data = stood_in.issuperset(paths_of(small.prompt_data))
         small = small.model_copy(
             update={
                 "prompt_data": "" if self._made_up_data else small.prompt_data,

@@ -7,10 +7,10 @@ from relax.config.rewards import LABEL_REWARDS, MODEL_REWARDS
 from relax.config.settings import Settings
 from relax.config.urls import without_secrets
 from relax.errors import UsageError
+from relax.labels import accepted_answers
 from relax.rewards.functions import Style, path_of
 from relax.rewards.grader import Grader, terms_of
 from relax.rewards.results import Fault
-from relax.rewards.text import accepted_answers
 from relax.sample import Prompt, Sample, SampleStatus
 
 PREFLIGHT_SECONDS = 5.0

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from relax.chat.reasoning import THINK, final_answer, has_reasoned
 from relax.config.rewards import BUILT_IN_REWARDS, CUSTOM, MODEL_REWARDS, RewardSettings
 from relax.errors import UsageError
 from relax.importing import import_function
@@ -40,7 +41,10 @@ class Reward:
         if self.style.batched:
             results = result.tolist() if hasattr(result, "tolist") else result
             if not isinstance(results, list | tuple) or len(results) != len(samples):
-                raise Fault(f"returned {result!r:.80}, not a list with one result for each of {len(samples)} samples")
+                raise Fault(
+                    f"returned {result!r:.80}, not a list with one result for each of {len(samples)} samples",
+                    outside=True,
+                )
         outcomes = [outcome_of(each, self.key) for each in results]
         for outcome, sample in zip(outcomes, samples, strict=True):
             if isinstance(outcome, Score):
@@ -78,11 +82,21 @@ def _built_in(name: str, settings: RewardSettings) -> Callable[..., Any]:
         return RemoteReward(settings).score
     if name == "environment":
         return _from_the_episode
+    if name == "format" and settings.rm_format_regex is None:
+        return lambda _, sample: has_reasoned(_marked(sample)) and bool(final_answer(_marked(sample)).strip())
     if name == "format":
-        pattern = re.compile(settings.rm_format_regex, re.DOTALL)
+        pattern = re.compile(settings.rm_format_regex or "", re.DOTALL)
         return lambda _, sample: pattern.search(sample.response) is not None
     compare = getattr(text if name in HARMLESS else importlib.import_module("relax.rewards.maths"), name)
-    return lambda _, sample: compare(sample.response, sample.label)
+    return lambda _, sample: compare(_marked(sample), sample.label)
+
+
+def _marked(sample: Sample) -> str:
+    """The response for a rule, which knows neither the prompt nor the model's own markers."""
+    if sample.answer is None or sample.answer == sample.response:
+        return sample.response
+    reasoned = not sample.response.startswith(sample.answer)
+    return THINK.after * reasoned + sample.answer
 
 
 def _from_the_episode(_: Any, sample: Sample) -> float:

@@ -17,6 +17,7 @@ from relax.rewards.functions import HARMLESS, Style, built_in_style, load_reward
 from relax.rewards.pool import Pool
 from relax.rewards.results import Fault, Outcome, Score
 from relax.sample import Sample, SampleStatus
+from relax.tasks import all_of
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,6 +25,7 @@ T = TypeVar("T")
 NO_REWARD = f"no reward is set. Choose --rm-type ({', '.join(BUILT_IN_REWARDS)}), or give yours as --custom-rm-path."
 HARMLESS_AT_ONCE = 64
 EPISODE = "the episode"
+SERVED_FROM_OUTSIDE = (*MODEL_REWARDS, "remote_rm")
 
 Served = Mapping[str, Callable[[list[Sample]], Awaitable[list[Outcome]]]]
 """The rewards that a model gives, by name. They are awaited on the event loop that called `score`."""
@@ -59,7 +61,7 @@ class Grader:
 
     def __init__(self, settings: Settings, served: Served | None = None) -> None:
         self.faults = 0
-        """Samples left without a reward so far."""
+        """Samples whose reward or episode has failed so far."""
         self._settings, self._served = settings, served or {}
         self._share = _FaultShare(settings)
         self._harmless = {name: load_reward(name, settings) for name in HARMLESS}
@@ -83,9 +85,9 @@ class Grader:
         self._loop.close()
 
     async def score(self, samples: list[Sample]) -> None:
-        """Sets each sample's `reward` and `reward_components`; after a fault, `reward` is None. Calls may overlap.
+        """Sets each sample's `reward` and `reward_components`; after a fault of the outside, `reward` is None.
 
-        Raises RelaxError once faults pass --rm-max-fault-share.
+        Calls may overlap. Raises RelaxError once faults pass --rm-max-fault-share.
         """
         self._callers_loop = asyncio.get_running_loop()
         if samples:
@@ -121,18 +123,27 @@ class Grader:
         failed: dict[int, tuple[str, Fault]] = {}
         for sample in samples:
             sample.reward, sample.reward_components = None, {}
+            if sample.status is not SampleStatus.FAILED and sample.failure[0]:  # It has been scored before.
+                sample.failure, sample.penalized = ("", ""), False
 
         async def run(name: str, indices: list[int]) -> None:
             chosen = [samples[index] for index in indices]
-            outcomes = [Fault(*s.failure) for s in chosen] if name == EPISODE else await self._call(name, chosen)
+            outcomes = await self._call(name, chosen)
+            if self._blames_all(name, outcomes):
+                await all_of(*(run(name, [index]) for index in indices))
+                return
             known = len(failed)
             for index, outcome in zip(indices, outcomes, strict=True):
                 if isinstance(outcome, Score):
                     scores[index][name] = outcome
                     if len(scores[index]) == len(terms[index]):
                         self._share.add(fault=False)
-                elif index not in failed:
+                    continue
+                of_a_group = self._settings.group_rm and name not in (*BUILT_IN_REWARDS, EPISODE)
+                samples[index].penalized |= not (outcome.outside or of_a_group or name in SERVED_FROM_OUTSIDE)
+                if index not in failed:
                     failed[index] = name, outcome
+                    samples[index].failure = outcome.reason, outcome.detail
                     self.faults += 1
                     self._share.add(fault=True)
             # Stopping now spares the wait for every other call of a reward that hangs.
@@ -148,10 +159,29 @@ class Grader:
         for index, sample in enumerate(samples):
             if index not in failed:
                 _record(sample, terms[index], scores[index], summed=terms[index] is self._settings.rm_weights)
-        if failed:
-            name, fault = next(iter(failed.values()))
-            culprit = name if name == EPISODE else f"the reward {path_of(name, self._settings)}"
-            logger.warning("Left out %d of %d samples: %s %s", len(failed), len(samples), culprit, fault.reason)
+        self._penalize(samples, terms)
+        for penalized, verb in ((True, "Gave the lowest reward to"), (False, "Left out")):
+            if alike := [entry for index, entry in failed.items() if samples[index].penalized == penalized]:
+                name, fault = alike[0]
+                culprit = name if name == EPISODE else f"the reward {path_of(name, self._settings)}"
+                logger.warning("%s %d of %d samples: %s %s", verb, len(alike), len(samples), culprit, fault.reason)
+
+    def _blames_all(self, name: str, outcomes: list[Outcome]) -> bool:
+        """A batched function raised or hung. One response may be the cause, so each then gets a call of its own."""
+        first = outcomes[0]
+        if len(outcomes) == 1 or name in (*BUILT_IN_REWARDS, EPISODE) or self._settings.group_rm:
+            return False
+        return isinstance(first, Fault) and not first.outside and all(each is first for each in outcomes)
+
+    def _penalize(self, samples: list[Sample], terms: list[dict[str, float]]) -> None:
+        for sample, own in zip(samples, terms, strict=True):
+            # A model would score the empty answer of unfinished reasoning, and might well like it.
+            unanswered = sample.answer == "" != sample.response and own.keys() <= set(MODEL_REWARDS)
+            sample.penalized |= unanswered and bool(own) and sample.reward is not None
+        if penalized := [sample for sample in samples if sample.penalized]:
+            lowest = lowest_reward(self._settings, samples)
+            for sample in penalized:
+                sample.reward = lowest
 
     async def _plan(self, samples: list[Sample], terms: list[dict[str, float]]) -> list[tuple[str, list[int]]]:
         """The calls to make: a reward, and the positions of the samples that it gets."""
@@ -175,15 +205,16 @@ class Grader:
         return self._styles[name]
 
     async def _call(self, name: str, samples: list[Sample]) -> list[Outcome]:
+        if name == EPISODE:
+            return [Fault(*sample.failure, outside=not sample.penalized) for sample in samples]
         if name in HARMLESS:
             return [self._call_here(name, sample) for sample in samples]
         if name in MODEL_REWARDS:
             work: Any = self._served[name](samples)
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._callers_loop))
         if name in BUILT_IN_REWARDS:  # They read only text, and the lists of tokens are most of a sample.
-            samples = [
-                Sample(prompt=s.prompt, label=s.label, metadata=s.metadata, response=s.response) for s in samples
-            ]
+            read = ("prompt", "label", "metadata", "response", "answer")
+            samples = [Sample(**{field: getattr(sample, field) for field in read}) for sample in samples]
         return await self._started_pool().call(name, samples, (await self._style(name)).concurrent)
 
     def _call_here(self, name: str, sample: Sample) -> Outcome:
@@ -212,6 +243,14 @@ def terms_of(settings: Settings, metadata: dict[str, Any]) -> dict[str, float]:
     if not terms and settings.declared.use_reward:
         raise UsageError(NO_REWARD)
     return terms
+
+
+def lowest_reward(settings: Settings, samples: list[Sample]) -> float:
+    """No more than a wrong answer gets: the least of 0, of the rules' own minimum, and of these samples' rewards."""
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    for terms in (terms_of(settings, sample.metadata) for sample in samples):
+        rewards.append(sum(min(weight, -weight if name == "dapo" else 0) for name, weight in terms.items()))
+    return min(0.0, *rewards)
 
 
 def _record(sample: Sample, weights: dict[str, float], scores: dict[str, Score], summed: bool) -> None:

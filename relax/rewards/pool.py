@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from relax.config.rewards import RewardSettings
 from relax.errors import UsageError
 from relax.rewards.functions import Style, path_of
-from relax.rewards.results import Fault, Outcome
+from relax.rewards.results import Fault, Outcome, was_killed
 from relax.rewards.worker import LENGTH, frame, overran
 from relax.sample import Sample
 
@@ -79,7 +79,7 @@ class _Worker:
         try:
             request = frame((ticket, name, samples))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            return [Fault(f"could not be sent the sample: {error}")] * len(samples)
+            return [Fault(f"could not be sent the sample: {error}", outside=True)] * len(samples)
         self._writer.write(request)
         answer = self._calls[ticket] = asyncio.get_running_loop().create_future()
         # While the worker answers other calls it is not stuck: this one is waiting its turn.
@@ -93,7 +93,7 @@ class _Worker:
         return await asyncio.shield(answer)
 
     def close(self) -> None:
-        self._end(Fault("was stopped"))
+        self._end(Fault("was stopped", outside=True))
 
     async def _listen(self) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._channel)
@@ -134,7 +134,7 @@ class _Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             status = self._process.wait(5)
         how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-        fault = fault or Fault(f"ended its process ({how})", self._stack())
+        fault = fault or Fault(f"ended its process ({how})", self._stack(), was_killed(status))
         self.lost = _Lost(fault, shared=len(self._calls) > 1)
         for answer in self._calls.values():
             answer.set_result(self.lost)

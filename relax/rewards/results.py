@@ -1,6 +1,7 @@
 """What a reward's call comes to: a score or a fault."""
 
 import math
+import signal
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,10 @@ from typing import Any, TypeAlias
 from relax.importing import users_frames
 
 DEFAULT_KEYS = ("reward", "score")
+NETWORK_PACKAGES = {
+    *("socket", "ssl", "http", "urllib", "urllib3", "requests", "httpx", "httpx2", "httpcore", "aiohttp", "grpc"),
+    *("openai", "anthropic"),
+}
 
 
 @dataclass
@@ -19,10 +24,15 @@ class Score:
 
 
 class Fault(Exception):
-    """`reason` completes "The reward ...", in one line. `detail` is the traceback of the user's code."""
+    """`reason` completes "The reward ...", in one line. `detail` is the traceback of the user's code.
 
-    def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(reason, detail)
+    `outside`: the cause is not the response, but something such as a server that is down. The sample is then left out.
+    Otherwise it gets the lowest reward, since leaving it out would spare it the penalty of a wrong answer.
+    """
+
+    def __init__(self, reason: str, detail: str = "", outside: bool = False) -> None:
+        super().__init__(reason, detail, outside)
+        self.outside = outside
         self.reason = reason
         self.detail = detail
 
@@ -33,7 +43,24 @@ class Fault(Exception):
         report = traceback.TracebackException.from_exception(error)
         report.stack = users_frames(report.stack)
         summary = " ".join("".join(traceback.format_exception_only(error)[-1:]).split())
-        return Fault(f"raised {summary:.200}", "".join(report.format()).rstrip()[-20_000:])
+        return Fault(f"raised {summary:.200}", "".join(report.format()).rstrip()[-20_000:], _is_of_the_network(error))
+
+
+def _is_of_the_network(error: BaseException | None) -> bool:
+    """A server that refuses a request as bad has answered, and what it refuses may well be the response."""
+    for _ in range(8):
+        if error is None or getattr(error, "status_code", None) in (400, 422):
+            return False
+        packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+        if isinstance(error, ConnectionError) or packages & NETWORK_PACKAGES:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def was_killed(status: int) -> bool:
+    """By another process or by the kernel. A crash is the process's own doing."""
+    return -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
 Outcome: TypeAlias = Score | Fault

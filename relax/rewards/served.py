@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from relax.config.settings import Settings
 from relax.rewards.grader import Served
-from relax.rewards.judge.judge import Judge
+from relax.rewards.judge.judge import Judge, answer_of
 from relax.rewards.results import Fault, Outcome, outcome_of
 from relax.sample import Sample
 
@@ -24,7 +24,7 @@ def make_judge(settings: Settings, reach: Reach) -> Judge:
 
 def served_rewards(settings: Settings, reach: Reach) -> Served:
     async def reward_model(samples: list[Sample]) -> list[Outcome]:
-        results = await reach("reward_model", [(sample.prompt, sample.response) for sample in samples], None)
+        results = await reach("reward_model", [(sample.prompt, answer_of(sample)) for sample in samples], None)
         return [Fault(result) if isinstance(result, str) else outcome_of(result, None) for result in results]
 
     judge = make_judge(settings, reach)

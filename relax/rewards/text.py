@@ -5,6 +5,9 @@ import unicodedata
 from collections import Counter
 from typing import Any
 
+from relax.chat.reasoning import final_answer
+from relax.labels import accepted_answers
+
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so each character counts as a word.
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # Accents and Indic vowel signs, which \w leaves out.
 _LETTERS = rf"[^\W_{_UNSPACED}]"
@@ -15,27 +18,21 @@ _WORD = re.compile(
 _WRAPPING = " \"'`*\u2018\u2019\u201c\u201d"
 
 
-def accepted_answers(label: Any) -> list[str]:
-    """A label is one answer, or a list of answers of which any will do."""
-    answers = label if isinstance(label, list) else [label]
-    if not answers or any(answer is None or isinstance(answer, dict | list) for answer in answers):
-        raise ValueError(f"this reward needs a label that is text, or a list of texts, not {label!r:.80}")
-    return [str(answer) for answer in answers]
-
-
-def after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
+def answer_in(response: str) -> str:
+    """What follows the reasoning, or the part of that in <answer> tags."""
+    _, tag, inside = (text := final_answer(response)).rpartition("<answer>")
+    return inside.partition("</answer>")[0] if tag else text
 
 
 def exact(response: str, label: Any) -> float:
     answers = [_plain(answer) for answer in accepted_answers(label)]
-    said, most = after_thinking(response), max(map(len, answers)) + 8
+    said, most = answer_in(response), max(map(len, answers)) + 8
     # Counting words first spares a long response the rest.
     return float(len(said.split(maxsplit=most)) <= most and _plain(said) in answers)
 
 
 def f1(response: str, label: Any) -> float:
-    said = _words(after_thinking(response))
+    said = _words(answer_in(response))
     scores = [exact(response, label)]  # For a label without words, such as "+".
     for wanted in map(_words, accepted_answers(label)):
         if shared := (wanted & said).total():

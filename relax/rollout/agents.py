@@ -15,7 +15,7 @@ from typing import Any
 from relax.algorithms.parts import parameters
 from relax.importing import import_for
 from relax.process import without_proxy
-from relax.rewards.results import Fault, outcome_of
+from relax.rewards.results import Fault, outcome_of, was_killed
 from relax.rollout.openai_api import MODEL, Desk
 from relax.rollout.turns import Episode
 from relax.tasks import call_users
@@ -37,7 +37,10 @@ async def play_agent(desk: Desk, episode: Episode) -> None:
             raise reward
         episode.sample.environment_reward = reward.value
     if isinstance(response := result.get("response") if isinstance(result, Mapping) else result, str):
-        episode.sample.response = response
+        # An agent that hands the model's answer on leaves the response whole, with its reasoning.
+        if response.strip() != (episode.sample.answer or "").strip():
+            episode.sample.response = response
+        episode.sample.answer = response
 
 
 @functools.cache
@@ -81,9 +84,8 @@ async def _run_command(episode: Episode, url: str, key: str) -> Any:
             os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
     if process.returncode:
-        raise Fault(
-            f"had an agent that ended with status {process.returncode}", errors[-4000:].replace(key, "[hidden]")
-        )
+        reason, detail = f"had an agent that ended with status {process.returncode}", errors[-4000:]
+        raise Fault(reason, detail.replace(key, "[hidden]"), outside=was_killed(process.returncode))
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(result := json.loads(out.strip().rpartition("\n")[2]), dict) and result.keys() & {
             "response",

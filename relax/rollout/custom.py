@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from relax.backends.protocols import Request
+from relax.chat.format import ChatFormat
 from relax.errors import UsageError
 from relax.importing import import_for
 from relax.rewards.results import Fault, outcome_of
-from relax.rollout.generation import response_text, seed_of
+from relax.rollout.generation import decode, response_text, seed_of
 from relax.rollout.turns import Episode
 from relax.sample import Sample, SampleStatus
 
@@ -65,9 +66,9 @@ async def generate(tokens: Sequence[int], sampling_params: Mapping[str, Any] | N
     sampling = replace(episode.sampling, max_new_tokens=most, stop_token_ids=stops)
     progress.calls += 1
     request = Request(ids, [seed_of(episode.seed, progress.calls)], sampling, episode.prompt.images)
-    completion, versions = await episode.sampler.sample(request)
+    completion, versions = whole = await episode.transcript.sample(request)
+    episode.transcript.keep(request, whole)
     progress.versions.update(versions.tolist())
-    episode.sample.engine_seconds += completion.seconds
     lists = completion.tokens.tolist(), completion.log_probs.tolist(), versions.tolist()
     return Generation(*lists, response_text(tokenizer(), completion), completion.finish != "stop")
 
@@ -84,21 +85,30 @@ async def play_custom(episode: Episode) -> Sample:
     _current.set(progress := _Progress(episode))
     sample = await function(episode.settings, episode.sample, _parameters(episode))
     if not isinstance(sample, Sample):
-        raise Fault(f"got {sample!r:.80} from the generate function, not the Sample")
+        raise Fault(f"got {sample!r:.80} from the generate function, not the Sample", outside=True)
     if sample.status in (SampleStatus.FAILED, SampleStatus.ABORTED):
-        raise Fault(f"was marked {sample.status.name} by the generate function")
+        raise Fault(f"was marked {sample.status.name} by the generate function", outside=True)
     if problem := _problem_with(sample, episode.vocabulary) or (not progress.versions and "nothing was sampled"):
-        raise Fault(f"got a Sample from the generate function in which {problem}")
+        raise Fault(f"got a Sample from the generate function in which {problem}", outside=True)
     if len(sample.weight_versions) != sample.response_length or (np.diff(sample.weight_versions) < 0).any():
         sample.weight_versions = np.full(sample.response_length, min(progress.versions))
     if sample.reward is not None:
         if isinstance(reward := outcome_of(sample.reward, episode.settings.reward_key), Fault):
             raise reward
         sample.environment_reward = reward.value
+    sample.answer = _answer_of(sample, episode.encoder.format)
     sample.index, sample.group_index = episode.sample.index, episode.sample.group_index
     sample.rollout_log_probs = [] if sample.rollout_log_probs is None else sample.rollout_log_probs
     sample.status = SampleStatus.COMPLETED if sample.status is SampleStatus.PENDING else sample.status
     return sample
+
+
+def _answer_of(sample: Sample, form: ChatFormat) -> str:
+    """Reasoning that the prompt opened runs on into the response only if that begins as the model's own text."""
+    tokens = np.asarray(sample.tokens).tolist()
+    markers, opened = form.reasoning_after_tokens(tokens[: -sample.response_length])
+    written, response = decode(form.tokenizer, tokens[-sample.response_length :]), str(sample.response)
+    return form.split(response, markers, opened and written.lstrip().startswith(response.lstrip()[:40]))[1]
 
 
 def _problem_with(sample: Sample, vocabulary: int) -> str | None:

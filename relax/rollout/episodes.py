@@ -3,11 +3,12 @@
 import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from relax.backends.protocols import Request, Sampling
+from relax.chat.format import ChatFormat
 from relax.rollout.generation import Generate, Whole, generate_whole, response_text, seed_of
 from relax.sample import Batch, Group, Prompt, Sample, SampleStatus, Trajectory
 
@@ -35,7 +36,7 @@ def new_sample(prompt: Prompt, index: int, number: int, group_size: int) -> Samp
 @dataclass(frozen=True)
 class OneTurn:
     generate: Generate
-    tokenizer: Any
+    format: ChatFormat
     sampling: Sampling
     group_size: int
     seed: int
@@ -47,15 +48,19 @@ class OneTurn:
             for index, prompt in prompts.items()
         ]
         answers = await generate_whole(self.generate, requests)
-        return [
-            [self._sample(index, number, prompt, whole) for number, whole in enumerate(wholes)]
-            for (index, prompt), wholes in zip(prompts.items(), answers, strict=True)
-        ]
+        return [self._group(*item, wholes) for item, wholes in zip(prompts.items(), answers, strict=True)]
+
+    def _group(self, index: int, prompt: Prompt, wholes: list[Whole]) -> Group:
+        group = [self._sample(index, number, prompt, whole) for number, whole in enumerate(wholes)]
+        markers, opened = self.format.reasoning_after_tokens(prompt.tokens)
+        for sample in group:
+            sample.answer = self.format.split(sample.response, markers, opened)[1]
+        return group
 
     def _sample(self, index: int, number: int, prompt: Prompt, whole: Whole) -> Sample:
         sample, completion = new_sample(prompt, index, number, self.group_size), whole.completion
         sample.tokens = np.concatenate([np.array(prompt.tokens, np.int32), completion.tokens])
-        sample.response = completion.text or response_text(self.tokenizer, completion)
+        sample.response = completion.text or response_text(self.format.tokenizer, completion)
         sample.response_length, sample.rollout_log_probs = len(completion.tokens), completion.log_probs
         sample.weight_versions, sample.routed_experts = whole.versions, completion.routed_experts
         sample.engine_seconds = completion.seconds
@@ -70,7 +75,7 @@ def sampled_tokens(sample: Sample) -> int:
 
 
 def trainable(group: Group) -> Group:
-    """A sample whose reward failed is left out. It is never scored 0."""
+    """A sample that a fault of the outside left without a reward is left out."""
     return [
         s for s in group if s.reward is not None and not s.remove_sample and s.response_length and sampled_tokens(s)
     ]

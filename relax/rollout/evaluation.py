@@ -7,8 +7,10 @@ from collections.abc import Awaitable, Callable
 from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
 from relax.progress import progress
+from relax.rewards.grader import lowest_reward
+from relax.rollout.accuracy import is_right_or_wrong, pass_at_k
 from relax.rollout.episodes import Episodes
-from relax.rollout.metrics import of_samples, pass_at_k
+from relax.rollout.metrics import of_samples
 from relax.rollout.sources import examples_of
 from relax.rollout.supply import Score
 from relax.sample import Batch, Group
@@ -31,10 +33,18 @@ async def evaluate(
                 await score([sample for group in sampled for sample in group])
                 groups += sampled
                 reached(len(groups))
-        found = of_samples([sample for group in groups for sample in group])
-        found = {key: found[key] for key in KEPT if key in found} | pass_at_k(groups, settings.eval_pass_reward)
-        metrics |= {f"eval.{name}.{key}": value for key, value in (found | {"prompts": len(groups)}).items()}
+        metrics |= {f"eval.{name}.{key}": value for key, value in _of_set(groups, settings.for_evaluation()).items()}
     return metrics
+
+
+def _of_set(groups: list[Group], settings: Settings) -> dict[str, float]:
+    """Every row counts. One without a reward counts as the worst, so faults never make a checkpoint look better."""
+    samples = [sample for group in groups for sample in group]
+    found = {key: value for key, value in of_samples(samples).items() if key in KEPT} | pass_at_k(groups, settings)
+    lowest = lowest_reward(settings, samples)
+    found["reward_mean"] = sum(lowest if s.reward is None else s.reward for s in samples) / len(samples)
+    found |= {"accuracy": found["pass@1"]} if is_right_or_wrong(samples, settings) else {}
+    return found | {"prompts": len(groups)}
 
 
 async def evaluate_examples(
@@ -53,7 +63,8 @@ def describe(name: str, metrics: dict[str, float]) -> str:
     own = {
         key.removeprefix(f"eval.{name}."): value for key, value in metrics.items() if key.startswith(f"eval.{name}.")
     }
-    parts = [f"{'accuracy' if key == 'pass@1' else key} {value:.1%}" for key, value in own.items() if "pass@" in key]
+    names = {"pass@1": "accuracy"} if "accuracy" in own else {}
+    parts = [f"{names.get(key, key)} {value:.1%}" for key, value in own.items() if "pass@" in key]
     if "loss" in own:
         pairs = [f"{own['pair_accuracy']:.1%} of {own['pairs']:,.0f} pairs ranked rightly"] if "pairs" in own else []
         return ", ".join([f"loss {own['loss']:.4f}", *pairs])

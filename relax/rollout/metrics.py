@@ -7,22 +7,11 @@ import numpy as np
 
 from relax.rollout.episodes import sampled_tokens, trainable
 from relax.rollout.supply import Round
-from relax.sample import Group, Sample, SampleStatus
+from relax.sample import Sample, SampleStatus
 
 NGRAM = 4
 # Repetition is estimated from this many samples, and from this many tokens at the end of each.
 REPETITION_SAMPLES, REPETITION_TOKENS = 64, 1024
-
-
-def pass_at_k(groups: list[Group], threshold: float) -> dict[str, float]:
-    """The unbiased estimate of the chance that one of k responses passes, over the prompts that have k scores."""
-    counts = [(len(scores), sum(scores)) for scores in ([r >= threshold for r in _rewards(g)] for g in groups)]
-    size = max(map(len, groups))
-    metrics = {}
-    for k in sorted({size, *(1 << power for power in range(size.bit_length()))}):
-        if chances := [1 - math.comb(n - passed, k) / math.comb(n, k) for n, passed in counts if n >= k]:
-            metrics[f"pass@{k}"] = sum(chances) / len(chances)
-    return metrics
 
 
 def _rewards(samples: list[Sample]) -> list[float]:
@@ -40,7 +29,7 @@ def of_samples(samples: list[Sample]) -> dict[str, float]:
     truncated = np.mean([sample.status is SampleStatus.TRUNCATED for sample in samples])
     spread = samples[:: math.ceil(len(samples) / REPETITION_SAMPLES)]
     metrics = {
-        "reward_fault_frac": 1 - len(rewards) / len(samples),
+        "reward_fault_frac": np.mean([sample.reward is None or bool(sample.failure[0]) for sample in samples]),
         "completion_len_mean": lengths.mean(),
         "completion_len_p95": np.quantile(lengths, 0.95),
         "completion_len_max": lengths.max(),

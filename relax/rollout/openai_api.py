@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from relax.data.cells import chat_message
-from relax.data.records import BadRow
-from relax.errors import RelaxError
+from relax.errors import BadRow, RelaxError
 from relax.rollout.transcript import EpisodeOver, Transcript, Turn
 
 MODEL = "policy"

@@ -24,8 +24,12 @@ class Draw:
 
 
 def examples_of(rows: list[Prompt]) -> Batch:
-    """Each row is a group. They are numbered below 0, apart from the groups of rollouts."""
-    return [replace(example, group=place - len(rows)) for place, row in enumerate(rows) for example in row.examples]
+    """Each row is a group of at most two samples. Both are numbered below 0, apart from those of rollouts."""
+    return [
+        replace(example, group=group, sample=2 * group + (example.sample or 0))
+        for group, row in enumerate(rows, -len(rows))
+        for example in row.examples
+    ]
 
 
 class Sources:

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic.errors import PydanticUserError
 
+from relax.chat.calls import Call
 from relax.config.episodes import EpisodeSettings
-from relax.data.tool_calls import CLOSE, OPEN, Call
 from relax.errors import UsageError
 from relax.importing import import_for
 from relax.tasks import call_users
@@ -57,7 +57,7 @@ class Toolbox:
 
     async def _run(self, call: Call | None) -> str:
         if call is None:
-            return f'Error: the call could not be read. Write {OPEN}{{"name": ..., "arguments": {{...}}}}{CLOSE}'
+            return "Error: the call could not be read. Write it in the form that you were shown."
         if call["name"] not in self._functions:
             return f"Error: there is no tool {call['name']!r}. There are: {', '.join(self._functions)}."
         deadline = asyncio.timeout(self._settings.tool_timeout)

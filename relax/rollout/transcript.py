@@ -5,6 +5,7 @@ new is tokenized, and the sampled ids before it stay as they are. Otherwise the 
 the template, and a new sequence begins. Either way, each token is trained on what it was sampled from.
 """
 
+import asyncio
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from relax.backends.protocols import Request, Sampling
-from relax.data.encoding import PromptEncoder, Tools
-from relax.data.images import PLACEHOLDER
-from relax.data.records import BadRow
-from relax.data.tool_calls import Call, read_calls, with_parsed_arguments
+from relax.chat.arguments import Tools
+from relax.chat.calls import Call
+from relax.chat.messages import call_id
+from relax.chat.template import PLACEHOLDER
+from relax.data.encoding import PromptEncoder
+from relax.errors import BadRow
 from relax.rollout.generation import Sampler, Whole, decode, seed_of
 from relax.sample import Ints, Messages, Sample, SampleStatus
 
@@ -33,7 +36,7 @@ class Limits:
 @dataclass(frozen=True)
 class Turn:
     message: dict[str, Any]
-    """The assistant's, in OpenAI's form."""
+    """The assistant's, in OpenAI's form. Its content is the answer, without the reasoning."""
     calls: list[Call | None]
     """None for one that could not be read, which is not in the message."""
     truncated: bool
@@ -43,7 +46,8 @@ class Turn:
 
 @dataclass
 class _Sequence:
-    text: str
+    texts: list[str]
+    """What the tokens stand for: their own text, and perhaps the template's spelling of it."""
     tokens: list[int]
     images: tuple[bytes, ...]
     mask: list[int] = field(default_factory=list)
@@ -54,12 +58,6 @@ class _Sequence:
     busy: bool = False
 
 
-def _gist(message: dict[str, Any]) -> str:
-    """What is left of a reply after any client has stored it and sent it back."""
-    calls = [call["function"] for call in with_parsed_arguments(message).get("tool_calls", ())]
-    return json.dumps([(message.get("content") or "").strip(), calls], sort_keys=True)
-
-
 class Transcript:
     def __init__(
         self, sampler: Sampler, encoder: PromptEncoder, sampling: Sampling, limits: Limits, seed: int, sample: Sample
@@ -67,12 +65,13 @@ class Transcript:
         self._sampler, self._encoder, self._sampling, self.limits = sampler, encoder, sampling, limits
         self._seed, self._sample = seed, sample
         self._sequences: list[_Sequence] = []
-        self._as_written: dict[str, str] = {}
         self._turns = 0
         self.at_limit = False
         """It has refused a turn."""
         self.cut_off = False
         """A limit ended the episode, or its latest reply."""
+        self.interrupted = False
+        """The episode was cancelled while it waited for the engines."""
 
     @property
     def has_tokens(self) -> bool:
@@ -84,7 +83,10 @@ class Transcript:
         """Raises EpisodeOver at a limit, and BadRow for messages that the template refuses."""
         if self._turns >= self.limits.turns:
             raise self._over(f"the episode has had its {self.limits.turns} turns (--max-turns)")
-        text = self._render(messages, tools)
+        form = self._encoder.format
+        if tools and form.call_problem:
+            raise BadRow(form.call_problem)
+        text = self._encoder.render(messages, tools)
         sequence, new = self._continued(text, messages)
         context = sequence.tokens + new
         if (room := self.limits.tokens - len(context)) < 1:
@@ -93,46 +95,57 @@ class Transcript:
         number, sequence.busy = self._turns, True
         sampling = replace(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens, max_tokens or room))
         try:
-            whole = await self._sampler.sample(
-                Request(context, [seed_of(self._seed, number)], sampling, sequence.images)
-            )
+            whole = await self.sample(Request(context, [seed_of(self._seed, number)], sampling, sequence.images))
         finally:
             sequence.busy = False
         count, written, self.cut_off = self._until(whole, stop)
         self._extend(sequence, text, new, whole, count)
-        content, calls = read_calls(written, list(tools)) if tools else (written, [])
-        message: dict[str, Any] = {"role": "assistant", "content": content if any(calls) else written}
-        if any(calls):
-            message["tool_calls"] = [_listed(call, f"call{number:03d}{n:02d}") for n, call in enumerate(calls) if call]
-            self._as_written[_gist(message)] = written
-        self._sample.messages, self._sample.response = [*messages, message], message["content"]
-        return Turn(message, calls, self.cut_off, len(context), count)
+        reply = form.read(written, text, tools)
+        message: dict[str, Any] = {"role": "assistant", "content": reply.answer}
+        message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+        if any(reply.calls):
+            message["tool_calls"] = [_listed(call, call_id(number, n)) for n, call in enumerate(reply.calls) if call]
+        sequence.texts += self._in_the_templates_words(message, text, tools, whole.completion.tokens[:count][-1:])
+        self._sample.messages, self._sample.response = [*messages, message], reply.text
+        self._sample.answer = reply.answer
+        return Turn(message, reply.calls, self.cut_off, len(context), count)
+
+    async def sample(self, request: Request) -> Whole:
+        try:
+            return await self._sampler.sample(request)
+        except asyncio.CancelledError:
+            self.interrupted = True
+            raise
+
+    def keep(self, request: Request, whole: Whole) -> None:
+        """Holds what a generate function sampled, to be trained on if the function fails to make a sample of it."""
+        self._sequences.clear()
+        self._extend(_Sequence([], list(request.tokens), request.images), "", [], whole, len(whole.completion.tokens))
+
+    def _in_the_templates_words(self, message: dict[str, Any], prompt: str, tools: Tools, last: Ints) -> list[str]:
+        """The conversation so far, with the reply spaced as the template will show it at the next turn."""
+        form = self._encoder.format
+        try:
+            replies = form.template.standard([message])
+            written = form.write(replies[0], prompt, tools)
+        except BadRow:
+            return []
+        return [prompt + written] * (len(replies) == len(last) == 1 and written.endswith(decode(form.tokenizer, last)))
 
     def _over(self, reason: str) -> EpisodeOver:
         self.cut_off = self.at_limit = True
         return EpisodeOver(reason)
 
-    def _render(self, messages: Messages, tools: Tools) -> str:
-        """The model's own calls are shown as it wrote them, which the template would space differently."""
-        try:
-            written = [self._as_written.get(_gist(m)) if m.get("tool_calls") else None for m in messages]
-            own = [
-                m if text is None else {"role": "assistant", "content": text}
-                for m, text in zip(messages, written, strict=True)
-            ]
-            return self._encoder.render(own, tools)
-        except (BadRow, AttributeError, TypeError):  # Some templates take a result only after a call in their own form.
-            return self._encoder.render(messages, tools)
-
     def _continued(self, text: str, messages: Messages) -> tuple[_Sequence, list[int]]:
         """The sequence that `text` goes on from, or a new one; and the tokens to add to it."""
-        continued = [s for s in self._sequences if not s.busy and text.startswith(s.text)]
-        if sequence := max(continued, key=lambda s: len(s.text), default=None):
-            rest = text[len(sequence.text) :]
-            return sequence, self._encoder.with_images(self._encoder.ids(rest), ()) if rest else []
+        continued = [(len(own), s) for s in self._sequences if not s.busy for own in s.texts if text.startswith(own)]
+        if continued:
+            length, sequence = max(continued, key=lambda pair: pair[0])
+            ids = self._encoder.ids(text[length:], after=text[:length]) if text[length:] else []
+            return sequence, self._encoder.with_images(ids, ())
         shown = any(PLACEHOLDER in message["content"] for message in messages)
         images = tuple((self._sample.multimodal_inputs or {}).get("images", ())) if shown else ()
-        return _Sequence(text, self._encoder.with_images(self._encoder.ids(text), images), images), []
+        return _Sequence([], self._encoder.with_images(self._encoder.ids(text), images), images), []
 
     def _until(self, whole: Whole, stop: tuple[str, ...]) -> tuple[int, str, bool]:
         """How many tokens count, their text, and whether that was cut off. It ends where a stop string is complete."""
@@ -155,7 +168,7 @@ class Transcript:
             return
         if not sequence.mask:
             self._sequences.append(sequence)
-        sequence.text = text + decode(self._encoder.tokenizer, completion.tokens[:count])
+        sequence.texts = [text + decode(self._encoder.tokenizer, completion.tokens[:count])]
         sequence.tokens += new + completion.tokens[:count].tolist()
         sequence.mask += [0] * len(new) + [1] * count
         sequence.log_probs += [0.0] * len(new) + completion.log_probs[:count].tolist()

@@ -23,7 +23,6 @@ class Episode:
     prompt: Prompt
     sample: Sample
     encoder: PromptEncoder
-    sampler: Sampler
     sampling: Sampling
     seed: int
     transcript: Transcript
@@ -31,7 +30,8 @@ class Episode:
 
     def opening(self) -> Messages:
         prompt = self.sample.prompt
-        return list(prompt) if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+        system = [{"role": "system", "content": self.prompt.system}] if self.prompt.system else []
+        return list(prompt) if isinstance(prompt, list) else [*system, {"role": "user", "content": prompt}]
 
 
 Play: TypeAlias = Callable[[Episode], Awaitable[Sample | None]]
@@ -71,13 +71,13 @@ class SeveralTurns:
             prompt,
             sample,
             self._encoder,
-            self._sampler,
             self._sampling,
             seed,
             transcript,
             self._vocabulary,
         )
-        fault = own = None
+        fault: Fault | None = None
+        own = None
         async with self._room:
             deadline = asyncio.timeout(self._settings.episode_timeout)
             try:
@@ -86,6 +86,8 @@ class SeveralTurns:
             except Exception as error:
                 transcript.cut_off = True
                 fault = None if deadline.expired() else Fault.of(error)
+                # Time ran out in the user's code, on what the model had written.
+                sample.penalized = deadline.expired() and not transcript.interrupted
         if self._sampler.failure:
             raise self._sampler.failure
         if own:
@@ -95,6 +97,8 @@ class SeveralTurns:
             late = f"took more than {self._settings.episode_timeout:g} s (--episode-timeout)"
             fault = Fault(late if deadline.expired() else "ended without a reply of the model")
         if fault:
-            sample = new_sample(prompt, index, number, self.group_size)
+            if fault.outside or not transcript.has_tokens:
+                sample = new_sample(prompt, index, number, self.group_size)
+            sample.environment_reward, sample.penalized = None, bool(sample.response_length)
             sample.status, sample.failure = SampleStatus.FAILED, (fault.reason, fault.detail)
         return sample

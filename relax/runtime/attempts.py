@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from relax.checkpoint.store import Checkpoint, CheckpointStore
+from relax.config.data import paths_of
 from relax.errors import RelaxError
 from relax.jobs.connection import Connection
 from relax.jobs.visibility import verify_paths
@@ -168,8 +169,8 @@ def _verify_files(plan: Plan, checkpoint: Checkpoint | None, trainer_nodes: set[
         "the judge": settings.models.get("genrm_model_path"),
         "the reward model": settings.models.get("reward_model"),
         "the checkpoint": checkpoint.folder if checkpoint else None,
-        "the data": settings.prompt_data,
     }
+    paths |= {f"the data {path}": path for path in paths_of(settings.prompt_data) if Path(path).exists()}
     # Data inside an uploaded working directory reaches each node with its first worker, and needs no check.
     readable = {label: str(path) for label, path in paths.items() if path and Path(path).is_absolute()}
     verify_paths(

@@ -5,8 +5,7 @@ from typing import Any
 
 from relax.config.judge import JudgeSampling
 from relax.data.cells import chat_message
-from relax.data.records import BadRow
-from relax.errors import RelaxError, UsageError
+from relax.errors import BadRow, RelaxError, UsageError
 from relax.runtime.failures import explain
 from relax.runtime.routes import MAX_TEXT_BODY_BYTES, Routes
 from relax.sample import Messages

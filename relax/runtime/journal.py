@@ -10,7 +10,8 @@ from relax.doctor.findings import Finding
 from relax.doctor.live import LiveDoctor
 from relax.record import Recorder, Run
 from relax.rollout import evaluation
-from relax.rollout.metrics import of_round, pass_at_k
+from relax.rollout.accuracy import pass_at_k
+from relax.rollout.metrics import of_round
 from relax.rollout.sources import Draw
 from relax.rollout.supply import Round
 from relax.sample import Sample, SampleStatus
@@ -88,7 +89,7 @@ class Journal:
         """Records its samples, and returns its metrics."""
         settings, metrics = self._settings, of_round(rollout, step - 1)
         if settings.log_passrate:
-            metrics |= pass_at_k(rollout.groups + [group for group, _ in rollout.dropped], settings.eval_pass_reward)
+            metrics |= pass_at_k(rollout.groups + [group for group, _ in rollout.dropped], settings)
         samples = (sample for group in rollout.groups for sample in group)
         self.recorder.log_samples(
             step, [_record_of(s, rollout.rows[s.group_index], advantage_of.get(s.index)) for s in samples]

@@ -11,7 +11,7 @@
 source "$(dirname -- "${BASH_SOURCE[0]}")/folders.sh"
 
 RECIPE_ARGS=(
-  --prompt-data "$DATA_DIR/dapo-math-17k/dapo-math-17k.jsonl" --apply-chat-template --rollout-shuffle
+  --apply-chat-template --rollout-shuffle
   --rm-type dapo
 
   --num-rollout "${NUM_ROLLOUT:-200}" --rollout-batch-size 32 --n-samples-per-prompt 8 --global-batch-size 128
@@ -25,3 +25,5 @@ RECIPE_ARGS=(
 
   --save-interval 20 --tb-project-name "${PROJECT_NAME:-relax}"
 )
+# The flag adds files when it is repeated, and data that is named on the command line should replace this.
+[[ " $* " == *" --prompt-data"[\ =]* ]] || RECIPE_ARGS+=(--prompt-data "$DATA_DIR/dapo-math-17k/dapo-math-17k.jsonl")

@@ -10,7 +10,7 @@
 source "$(dirname -- "${BASH_SOURCE[0]}")/folders.sh"
 
 RECIPE_ARGS=(
-  --prompt-data "$DATA_DIR/geo3k/train.parquet" --input-key problem --label-key answer --rollout-shuffle
+  --input-key problem --label-key answer --rollout-shuffle
   --multimodal-keys '{"image": "images"}' --freeze-vision-tower
   --system-prompt 'Reason step by step, and put the final answer in \boxed{}.' --rm-type math
 
@@ -26,3 +26,5 @@ RECIPE_ARGS=(
 
   --eval-prompt-data geo3k "$DATA_DIR/geo3k/test.parquet" --eval-interval 20 --save-interval 20
 )
+# The flag adds files when it is repeated, and data that is named on the command line should replace this.
+[[ " $* " == *" --prompt-data"[\ =]* ]] || RECIPE_ARGS+=(--prompt-data "$DATA_DIR/geo3k/train.parquet")

@@ -14,7 +14,7 @@ from tests.tiny import save_tiny_model
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "configs/algorithms/best_of_group.py"
-SMALL = {"num_rollout": 12, "rollout_batch_size": 4, "lr": 3e-3}
+SMALL = {"num_rollout": 12, "rollout_batch_size": 4, "lr": 3e-3, "apply_chat_template": False}
 
 
 def letters(sample):

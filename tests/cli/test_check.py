@@ -28,7 +28,7 @@ def test_it_spells_out_the_data_the_batch_and_the_memory(relax, job, tiny_model)
     assert report["Batch"] == (
         "5 prompts x 6 responses = 30 samples a step, in 3 updates of 10; 7 steps = 21 updates\n"
     )
-    assert report["Data"].startswith("10 rows; prompts have 6 to 6 tokens") and "3.50 epochs" in report["Data"]
+    assert report["Data"].startswith("10 rows; prompts have 25 to 25 tokens") and "3.50 epochs" in report["Data"]
     assert report["Held out"].startswith("eval: 3 rows") and report["Reward"] == "exact\n"
     assert re.match(r"about [\d.]+ GB a trainer rank; [\d.]+ GB an engine", report["Memory"])
     assert not {"Stood in", "Not checked", "Warning"} & set(report)
@@ -92,3 +92,13 @@ def test_bad_input_gets_one_message_before_ray_starts(relax, job, command, case)
         Path(name).write_text(text)
     assert message in relax.refusal(command, *arguments.split())
     assert not Path("runs").exists()
+
+
+def test_slimes_entrypoint_sends_text_raw_unless_it_is_told_otherwise(relax, job):
+    def lengths(command):
+        Path("run.sh").write_text(f"{command}\n")
+        return relax.report("check", "run.sh")["Data"].split()[4]
+
+    assert lengths(f"relax submit {job}") == lengths(f"relax train {job}") == "25"
+    assert lengths(f"ray job submit -- python3 -m relax.entrypoints.train {job}") == "6"
+    assert lengths(f"python3 -m relax.entrypoints.train {job} --apply-chat-template") == "25"

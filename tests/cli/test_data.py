@@ -13,7 +13,7 @@ def relax(*words):
 @pytest.fixture
 def sheet(tmp_path):
     path = tmp_path / "my sheet.csv"
-    path.write_text("Question;Answer\r\nCafé?;007\r\nTwo?;2\r\n", encoding="utf-16", newline="")
+    path.write_text("Question;Answer\r\nCafé?;007\r\nTwo?;2\r\n", encoding="utf-8-sig", newline="")
     return path
 
 
@@ -25,7 +25,7 @@ def test_show_prints_one_object_a_row(sheet):
 
 
 def test_show_with_a_model_prints_what_it_sees(sheet, tiny_model):
-    flags = ["--input-key", "question", "--limit", 1, "--apply-chat-template", "--rollout-max-prompt-len", 20]
+    flags = ["--input-key", "question", "--limit", 1, "--rollout-max-prompt-len", 20]
     result = relax("show", sheet, "--hf-checkpoint", tiny_model, *flags)
     assert json.loads(result.stdout) == {
         "prompt": "Café?",

@@ -26,9 +26,21 @@ def test_flags_override_the_file_and_a_number_that_yaml_reads_as_text_is_a_numbe
     assert (settings.lr, settings.num_rollout, settings.seed, settings.rollout_shuffle) == (1e-6, 7, 4, False)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_saved_by_a_windows_editor(yaml_file, encoding):
-    assert parse(yaml_file("system_prompt: Café €\r\nlr: 0.5\r\n", encoding))[0].system_prompt == "Café €"
+def test_a_file_saved_by_a_windows_editor(yaml_file):
+    text = "lr: 0.5\r\nsystem_prompt: Café €\r\n"
+    assert parse(yaml_file(text, "utf-8-sig"))[0].system_prompt == "Café €"
+    for encoding, line in (("utf-16", 1), ("cp1252", 2)):
+        with pytest.raises(UsageError, match=f"line {line}: this is not UTF-8 text"):
+            parse(yaml_file(text, encoding))
+
+
+def test_data_flags_add_up_and_replace_the_files(yaml_file):
+    flags = "--prompt-data a b --prompt-data c --eval-prompt-data x 1 --eval-prompt-data y 2 x 3"
+    settings, _ = parse(yaml_file("prompt_data: z\n"), *flags.split())
+    assert (settings.prompt_data, settings.eval_prompt_data) == (["a", "b", "c"], {"x": "3", "y": "2"})
+    assert parse("--prompt-data", "a", yaml_file("lr: 0.5\n"))[0].prompt_data == "a"
+    with pytest.raises(UsageError, match="several paths without names"):
+        parse("--eval-prompt-data", "a", "--eval-prompt-data", "b")
 
 
 def test_a_reward_on_the_command_line_replaces_the_files(yaml_file):

@@ -70,3 +70,13 @@ def test_what_cannot_be_loaded_is_explained(tmp_path, monkeypatch):
         labels("owner/absent")
     with pytest.raises(UsageError, match="no such file or folder"):
         labels("owner/train.jsonl")
+
+
+def test_a_data_set_that_declares_its_files_keeps_their_values_and_its_test_split_out_of_training(tmp_path):
+    (tmp_path / "repo").mkdir()
+    configs = [{"config_name": "default", "data_files": [{"split": "test", "path": "x.jsonl"}]}]
+    (tmp_path / "repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    (tmp_path / "repo/x.jsonl").write_text(json.dumps({"prompt": "q", "label": "2024-01-15"}))
+    assert labels("repo:test") == ["2024-01-15"]
+    with pytest.raises(UsageError, match=r"only held-out data \(test\).*add :test"):
+        labels("repo")

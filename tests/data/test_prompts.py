@@ -24,7 +24,7 @@ def open_set(tmp_path, tokenizer):
     def open_set(prompts, max_tokens=200, **flags):
         path = tmp_path / "data.jsonl"
         path.write_text("".join(json.dumps({"prompt": prompt, "label": i}) + "\n" for i, prompt in enumerate(prompts)))
-        return PromptSet(str(path), DataSettings(**flags), tokenizer, max_tokens)
+        return PromptSet(str(path), DataSettings(**{"apply_chat_template": False} | flags), tokenizer, max_tokens)
 
     return open_set
 
@@ -33,6 +33,9 @@ def open_set(tmp_path, tokenizer):
     ("prompt", "flags", "seen"),
     [
         ("Hi", {}, "Hi"),
+        ("Hi", {"apply_chat_template": None}, RENDERED),
+        (RENDERED + "<think>\n", {"apply_chat_template": None}, RENDERED + "<think>\n"),
+        (RENDERED + "Well,", {"apply_chat_template": None}, RENDERED + "Well,"),
         ("Hi", {"apply_chat_template": True}, RENDERED),
         (CHAT, {}, RENDERED),
         (RENDERED, {"apply_chat_template": True}, RENDERED),

@@ -85,7 +85,7 @@ def test_a_feature_names_the_extra_that_it_needs(relax, tiny_model, tmp_path):
     needs = {
         "lora": ["--lora-rank", 4],
         "megatron": ["--train-backend", "megatron"],
-        "datasets": ["--prompt-data", "data"],
+        "datasets": ["--prompt-data", "owner/name"],
         "wandb": ["--use-wandb"],
         "vision": ["--hf-checkpoint", save_tiny_vision_model(tmp_path / "vision", "idefics3")],
     }

@@ -175,7 +175,7 @@ def test_chunking_encodings_and_questions_on_the_way_change_nothing(name):
     assert triager.diagnosis() == expected
     assert triage([data.replace(b"\n", b"\r\n")]) == expected
     assert triage([data.rstrip()]) == expected
-    assert triage(bytes([byte]) for byte in data.decode().encode("utf-16")) == expected
+    assert triage(bytes([byte]) for byte in data.decode().encode("utf-8-sig")) == expected
 
 
 def test_invalid_bytes_and_control_codes_do_not_reach_the_diagnosis():

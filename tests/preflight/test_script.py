@@ -39,6 +39,7 @@ def test_every_way_to_start_a_job_is_captured_word_for_word(read, start):
     assert read(f"{start} --system-prompt 'a \"b\" $c' --seed $1", "7").arguments == [
         *("--system-prompt", 'a "b" $c'),
         *("--seed", "7"),
+        *["--slime-defaults"] * ("relax.entrypoints.train" in start),
     ]
 
 

@@ -73,6 +73,12 @@ def obey(args, sample):
             sys.exit(3)
         case "die":
             os._exit(7)
+        case "wrong":
+            return -2.0
+        case "offline":
+            raise RuntimeError("no server") from ConnectionRefusedError()
+        case "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
         case "crash":
             ctypes.string_at(0)
         case "spawn":
@@ -81,6 +87,10 @@ def obey(args, sample):
             Path(sample.label + ".new").rename(sample.label)
             re.match("(a+)+b", "a" * 60)
     return {"nan": float("nan"), "inf": -1e300, "none": None, "text": "1", "dict": {"x": 1}}.get(sample.response, 1.0)
+
+
+def obey_batched(args, samples):
+    return [obey(args, sample) for sample in samples]
 
 
 async def obey_async(args, sample):

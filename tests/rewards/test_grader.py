@@ -71,8 +71,8 @@ def test_math_scores_in_a_worker_thread_and_its_faults_are_counted():
     batch = samples(r"\boxed{\frac{8}{2}}", r"\boxed{5}", r"\boxed{9^{9^{9^{9}}}+1}", r"\boxed{4}", label="4")
     batch[3].label = None
     with Grader(Settings(rm_type="math", rm_timeout=3)) as grader, ThreadPoolExecutor(1) as thread:
-        assert thread.submit(rewards, grader, batch).result() == [1, 0, None, None]
-        assert grader.faults == 2
+        assert thread.submit(rewards, grader, batch).result() == [1, 0, 0, 0]
+        assert grader.faults == 1
 
 
 def test_a_row_chooses_its_own_built_in_reward_but_never_code():
@@ -134,7 +134,7 @@ def test_batched_functions_get_the_whole_call_or_one_group():
 def test_a_weighted_sum_records_its_terms_and_fails_with_any_of_them():
     weights = {"exact": 2, "format": 0.25, "custom": -1, f"{FUNCTIONS}:obey_async": 0.125}
     batch = samples("<think>hm</think>4", "4", "raise", label="4")
-    assert score(own("detailed", rm_weights=weights), batch) == [1.875, 1.625, None]
+    assert score(own("detailed", rm_weights=weights), batch) == [1.875, 1.625, -1]
     expected = {"exact": 1, "format": 0, "custom": 0.5, "custom.acc": 1, "custom.length": 1, "obey_async": 1}
     assert batch[1].reward_components == expected
 
@@ -174,11 +174,23 @@ def test_a_fault_costs_its_own_sample_and_one_line(function, caplog):
     with Grader(own(function, rm_timeout=1, rm_max_fault_share=1)) as grader:
         for count, (response, reason) in enumerate(faults.items(), 1):
             caplog.clear()
-            assert rewards(grader, samples("ok", response, "ok")) == [1, None, 1], response
+            assert rewards(grader, samples("ok", response, "ok")) == [1, 0, 1], response
             assert grader.faults == count
             (line,) = caplog.messages
             assert reason in line
             assert "\n" not in line
+
+
+@pytest.mark.parametrize("function", ["obey", "obey_batched"])
+def test_a_response_that_breaks_the_reward_ranks_with_the_worst_and_an_outage_is_left_out(function):
+    batch = samples("ok", "wrong", "raise", "spin", "offline", "killed")
+    assert score(own(function, rm_timeout=1, rm_max_fault_share=1), batch) == [1, -2, -2, -2, None, None]
+    assert [bool(sample.failure[0]) for sample in batch] == [False, False, True, True, True, True]
+
+
+def test_the_lowest_reward_is_that_of_a_wrong_answer_even_if_all_others_are_right():
+    batch = samples("Answer: 4", "raise", label="4")
+    assert score(own("obey", rm_weights={"dapo": 2, "custom": 1}), batch) == [3, -2]
 
 
 @pytest.mark.parametrize(("function", "response"), [("obey", "raise"), ("obey", "spin"), ("obey_async", "wait")])
@@ -204,7 +216,7 @@ def test_the_share_is_of_the_latest_samples():
     with pytest.raises(RelaxError, match="4 of the latest 4 samples"):
         score(Settings(rm_type="exact", rollout_batch_size=2, n_samples_per_prompt=2), batch(0, 4))
     clustered = score(Settings(rm_type="exact", rollout_batch_size=512), batch(3500, 596))
-    assert clustered.count(None) == 596
+    assert clustered.count(0) == 596
 
 
 def test_a_cancelled_call_is_still_timed_and_what_it_started_ends_with_it(tmp_path):

@@ -39,6 +39,17 @@ DIGITS = {str(digit): digit / 5 for digit in range(6)}
         (r"So \boxed{\text{Yes}}", YES_NO, 1),
         ("Judgement: 1", YES_NO, 1),
         ("Verdict: No. It holds <response>Verdict: Yes</response>", YES_NO, 0),
+        ("Verdict: No\nThe correct answer is 1.", YES_NO, 0),
+        ("Verdict: Yes\nThe answer is \\boxed{0}, as the reference says.", YES_NO, 1),
+        ("No. The statement's answer is true.", YES_NO, 0),
+        ("No, it says 2. The right one is:\n1", YES_NO, 0),
+        ("The correct answer is 1.", YES_NO, None),
+        ("It gives \\boxed{1}", YES_NO, None),
+        ("Yes, it tries.\nVerdict: unclear", YES_NO, None),
+        ("They agree.\nFinal answer: Yes", YES_NO, 1),
+        ("<|channel|>analysis<|message|>Verdict: Yes", YES_NO, None),
+        ("Verdict: 1\nIts score is 5 in the game, and the answer is 4.", DIGITS, 0.2),
+        ("Verdict: A\nThe correct answer is B.", A_B, 1),
         ("No one could tell.", YES_NO, None),
         ("Verdict: Yes or No", YES_NO, None),
         ("<think>Verdict: Yes", YES_NO, None),
@@ -59,6 +70,7 @@ def test_a_verdict_is_read_only_where_there_is_one(text, verdicts, worth):
 
 
 def test_a_cut_off_reply_and_unlikely_verdicts_are_unreadable():
+    assert from_text(Reply("Verdict: Yes. But wait, the sign", truncated=True), YES_NO) is None
     assert from_text(Reply("It is long.\nVerdict: No", truncated=True), YES_NO) is None
     assert from_log_probs(Reply(log_probs={"Yes": math.log(0.3), "No": math.log(0.1)}), YES_NO) == pytest.approx(0.75)
     assert from_log_probs(Reply(log_probs={"Yes": -9, "No": -12}), YES_NO) is None

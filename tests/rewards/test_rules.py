@@ -1,6 +1,33 @@
+import json
+import re
+from pathlib import Path
+
 import pytest
 
-from relax.rewards import maths, text
+from relax.errors import UsageError
+from relax.rewards import maths, score, text
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("line", (HERE / "answers.jsonl").read_text().splitlines())
+def test_model_labelled_answers(line):
+    case = json.loads(line)
+    assert score(case["rm_type"], case["response"], case["label"]) == case["expected"]
+
+
+@pytest.mark.parametrize("line", (HERE / "more_answers.txt").read_text().splitlines()[1:])
+def test_model_labelled_mathematics(line):
+    response, _, label = line[2:].rpartition(" ~ ")
+    assert score("math", re.sub(r"\[\[(.*?)\]\](?!\])", r"\\boxed{\1}", response), label) == int(line[0])
+
+
+def test_score_gives_a_float_for_every_rule_and_names_them():
+    assert score("math", r"\boxed{e-5}", 0.00001) == score("format", "<think>Hm.", None) == 0
+    assert score("exact", "0.00001", [0.00001]) == score("format", "[THINK]Hm.[/THINK]So.", None) == 1
+    assert type(score("dapo", "Answer: 4", 4.0)) is float
+    with pytest.raises(UsageError, match="Did you mean math"):
+        score("maths", "4", "4")
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,28 @@ async def miscounts(args, sample, sampling_params):
 
 async def heats_up(args, sample, sampling_params):
     await generate(sample.tokens, sampling_params | {"temperature": 2})
+
+
+class Echo:
+    def reset(self, sample):
+        self.sample = sample
+
+    def step(self, reply):
+        self.sample.metadata["heard"] = reply
+        return "", 0.0, True
+
+
+class Offline(Echo):
+    def step(self, reply):
+        raise ConnectionRefusedError
+
+
+async def once(args, sample, sampling_params):
+    reply = await generate(sample.tokens, sampling_params)
+    sample.tokens += reply.tokens
+    sample.response, sample.response_length = reply.text, len(reply.tokens)
+    return sample
+
+
+async def chokes(args, sample, sampling_params):
+    return int((await generate(sample.tokens, sampling_params)).text)

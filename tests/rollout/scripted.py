@@ -10,32 +10,42 @@ from relax.backends.protocols import Completion
 from relax.rollout.openai_api import Desk
 from relax.runtime.agent_route import without_a_cluster
 from tests.local import plan_of, write_rows
-from tests.tiny import EOS, real_template, tiny_tokenizer
+from tests.templates import tokenizer_for
+from tests.tiny import EOS, tiny_tokenizer
 
 
 class Scripted:
-    """Each reply is text, or token ids. `contexts` are the token ids that the policy was given."""
+    """Each reply is text or token ids, and ends with the next of `stops`.
 
-    def __init__(self, model, folder, replies, template=None, prompt="Go.", **options):
+    `contexts` are the token ids that the policy was given.
+    """
+
+    def __init__(self, model, folder, replies, template=None, prompt="Go.", stops=(), **options):
         rows = write_rows(folder / "rows.jsonl", [{"prompt": prompt, "label": "secret label"}])
         options = {"rollout_max_response_len": 250, "algorithm": "reinforce_pp", "n_samples_per_prompt": 1} | options
         self.plan = plan_of(hf_checkpoint=model, prompt_data=rows, **options)
         self.tokenizer, self.contexts, self._replies = tiny_tokenizer(), [], iter(replies)
-        self.tokenizer.add_tokens(["zq"])  # So that some text has two spellings.
         if template:
-            self.tokenizer.chat_template = real_template(template)
+            self.tokenizer = tokenizer_for(template)
+        self.tokenizer.add_tokens(["zq"])  # So that some text has two spellings.
+        self._stops = [self.tokenizer.convert_tokens_to_ids(stop) for stop in stops]
         self.sample = asyncio.run(self._play())
 
     async def _play(self):
         task, desk = replace(self.plan.task, tokenizer=self.tokenizer), Desk()
+        task.config.vocab_size = len(self.tokenizer)
+        prompts = {0: task.training_prompts().first()}
         async with without_a_cluster(desk) if self.plan.settings.has_agent else contextlib.nullcontext():
-            ((sample,),) = await task.training_episodes(self._generate, desk).run({0: self.plan.prompts.first()})
+            ((sample,),) = await task.training_episodes(self._generate, desk).run(prompts)
         return sample
 
     async def _generate(self, requests):
         (request,), reply = requests, next(self._replies)
         self.contexts.append(request.tokens)
-        tokens = [*(self.tokenizer.encode(reply) if isinstance(reply, str) else reply), EOS]
+        tokens = [
+            *(self.tokenizer.encode(reply) if isinstance(reply, str) else reply),
+            self._stops.pop(0) if self._stops else EOS,
+        ]
         kept = np.array(tokens[: request.sampling.max_new_tokens], np.int32)
         return [[Completion(kept, -kept.astype(np.float32), 0, "stop" if len(kept) == len(tokens) else "length")]]
 

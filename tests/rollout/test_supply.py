@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from relax.backends.protocols import Completion, Sampling
+from relax.chat.format import ChatFormat
 from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
 from relax.errors import RelaxError, UsageError
 from relax.rollout.episodes import OneTurn, to_batch
-from relax.rollout.metrics import of_round, pass_at_k
+from relax.rollout.metrics import of_round
 from relax.rollout.supply import Supply
-from relax.sample import Prompt, Sample
+from relax.sample import Prompt
 from tests.tiny import EOS, tiny_tokenizer
 
 ROWS = 10
@@ -27,7 +28,7 @@ def completion(tokens, finish, version=0):
 
 
 def episodes_of(generate, size=2):
-    return OneTurn(generate, TOKENIZER, Sampling(6, stop_token_ids=(EOS,)), size, seed=0)
+    return OneTurn(generate, ChatFormat(TOKENIZER), Sampling(6, stop_token_ids=(EOS,)), size, seed=0)
 
 
 class World:
@@ -145,9 +146,3 @@ def test_the_closing_eos_is_trained_and_no_padding_is_even_though_they_are_one_t
         sample.reward = 0.0  # A real score. The fourth sample's reward failed, and it is left out.
     assert [t.tokens[t.targets].tolist() for t in to_batch([group], 0)] == [[5, EOS], [5] * 6, [EOS]]
     assert [sample.response for sample in group[:3]] == [TOKENIZER.decode([5]), TOKENIZER.decode([5] * 6), ""]
-
-
-def test_pass_at_k_counts_subsets_and_leaves_faults_out():
-    groups = [[Sample(reward=r) for r in rewards] for rewards in ([1, 0, 0, 0.9], [1, 1, 0, None])]
-    # Of the first prompt's six pairs, three hold its one pass. All three of the second's hold one.
-    assert pass_at_k(groups, 1.0) == pytest.approx({"pass@1": (1 / 4 + 2 / 3) / 2, "pass@2": 0.75, "pass@4": 1})

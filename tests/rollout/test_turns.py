@@ -131,7 +131,7 @@ def test_a_limit_cuts_an_episode_off_and_keeps_what_it_has(play, options, traine
         ({"custom_generate_function_path": f"{PLAYERS}:heats_up"}, "temperature cannot be changed"),
     ],
 )
-def test_a_fault_in_the_users_code_fails_the_sample_and_scores_nothing(play, options, reason):
+def test_a_fault_in_the_users_code_fails_the_sample(play, options, reason):
     sample = play(["one", "two"], **options).sample
     assert (sample.status, sample.reward, sample.environment_reward) == (SampleStatus.FAILED, None, None)
     assert reason in sample.failure[0]

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from relax.chat.reasoning import without_leading_reasoning
 from relax.rewards.judge import templates
-from relax.rewards.judge.judge import UNREADABLE, Judge, answer_of
+from relax.rewards.judge.judge import UNREADABLE, Judge
 from relax.rewards.results import Fault
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ async def verdicts_on(judge: Judge, cases: list[Judged], template: str) -> list[
     """For each case, the worth of each response; or under `pairwise`, of the first as A and of the second as A."""
     questions = []
     for case in cases:
-        answers, criteria = list(map(answer_of, case.responses)), judge.criteria(case.metadata)
+        answers, criteria = (
+            [without_leading_reasoning(each).strip() for each in case.responses],
+            judge.criteria(case.metadata),
+        )
         if template == "pairwise":
             orders = (answers, answers[::-1])
             questions += [templates.pairwise(case.prompt, criteria, a, b, judge.at_once) for a, b in orders]

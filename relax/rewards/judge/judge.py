@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
+from relax.chat.reasoning import without_leading_reasoning
 from relax.config.judge import JudgeSettings
 from relax.rewards.judge import templates
 from relax.rewards.judge.templates import Question
@@ -20,9 +21,9 @@ Ask: TypeAlias = Callable[[list[Messages], tuple[str, ...]], Awaitable[list[Repl
 """One reply to each conversation. If verdicts are named, only their log-probs as the first token are wanted."""
 
 
-def answer_of(response: str) -> str:
-    """A judge grades the answer, and not the reasoning before it."""
-    return response.rpartition("</think>")[2].strip()
+def answer_of(sample: Sample) -> str:
+    """A model grades the answer, and not the reasoning before it."""
+    return (without_leading_reasoning(sample.response) if sample.answer is None else sample.answer).strip()
 
 
 class Judge:
@@ -64,15 +65,12 @@ class Judge:
         if self._settings.genrm_template == "pairwise":
             return await self._against_each_other(samples)
         return await self._outcomes(
-            [
-                templates.rubric(s.prompt, self.criteria(s.metadata), answer_of(s.response), self.at_once)
-                for s in samples
-            ]
+            [templates.rubric(s.prompt, self.criteria(s.metadata), answer_of(s), self.at_once) for s in samples]
         )
 
     async def against_the_label(self, samples: list[Sample]) -> list[Outcome]:
         return await self._outcomes(
-            [templates.reference(s.prompt, s.label, answer_of(s.response), self.at_once) for s in samples]
+            [templates.reference(s.prompt, s.label, answer_of(s), self.at_once) for s in samples]
         )
 
     async def _outcomes(self, questions: list[Question]) -> list[Outcome]:
@@ -84,7 +82,7 @@ class Judge:
         for index, sample in enumerate(samples):
             groups[sample.group_index].append(index)
         pairs = [pair for ring in groups.values() for pair in zip(ring, ring[1:] + ring[:1], strict=True)]
-        answers = [answer_of(sample.response) for sample in samples]
+        answers = [answer_of(sample) for sample in samples]
         contests = [(a, b) for a, b in pairs if answers[a] != answers[b]]
         questions = [
             templates.pairwise(

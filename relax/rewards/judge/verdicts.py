@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from relax.chat.reasoning import final_answer
+
 # Below this, the judge was about to say something else, and the verdicts' odds are noise.
 LEAST_MASS = 0.02
 _SYNONYMS = {
@@ -16,10 +18,20 @@ _WRAPPING = r"""[\s*_`"'\[({]{0,12}"""
 _WORD = (
     r"(?:response[ _])?(not correct|not equivalent|[a-z]{1,12}|-?\d{1,6}(?:\.\d{1,6})?)(?:\s?(?:/|out of)\s?(\d{1,4}))?"
 )
-_LABEL = r"\b(?:verdict|judge?ment|final answer|answer|score|rating|grade|winner)"
-_MARKED = re.compile(
-    rf"""(?:{_LABEL}[*_"']{{0,3}}(?:\s?[:=]|\sis\b:?)|\\boxed\{{(?:\\text)?|\[\[|<verdict>){_WRAPPING}{_WORD}(.{{0,5}})"""
-)
+_VERDICT_LABEL = r"\b(?:verdict|judge?ment|winner)"
+_SCORE_LABEL = r"\b(?:score|rating|grade)"
+_COLON = r"""[*_"']{0,3}\s?[:=]"""
+_COLON_OR_IS = rf"(?:{_COLON}|\sis\b:?)"
+
+
+def _marked(*openers: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:{'|'.join(openers)}){_WRAPPING}(?:\\boxed\{{)?(?:\\text\{{)?{_WORD}(?=(.{{0,5}}))")
+
+
+_VERDICT = _marked(_VERDICT_LABEL + _COLON_OR_IS, "<verdict>")
+_SCORE = _marked(_SCORE_LABEL + _COLON_OR_IS, r"\[\[(?=[^\[\],]{1,12}\]\])")
+# "The correct answer is 1" and "the answer is B" speak of the task, and are no verdict.
+_AS_AN_ANSWER = _marked(rf"(?:(?<![^\n])\W{{0,4}}|\bmy |\")(?:final )?answer{_COLON_OR_IS}", r"(?=\\boxed\{)")
 _OPENING = re.compile(rf"{_WRAPPING}{_WORD}[*_`\"'\])}}]{{0,4}}(?:[.,:;!](?:\s|$)|\s-\s|\s{{0,8}}$)")
 
 
@@ -43,23 +55,36 @@ def _worth(word: str, scale: str | None, verdicts: Mapping[str, float]) -> float
 
 
 def from_text(reply: Reply, verdicts: Mapping[str, float]) -> float | None:
-    """The last verdict that is marked as one; else a verdict that is all of the last line, or opens the reply."""
-    answer = reply.text.rpartition("</think>")[2].strip().lower()
-    if "<think>" in answer:
+    """The last explicit verdict; else one that is the last line or opens the reply; else one given as an answer."""
+    if reply.truncated:
         return None
     # What the judge quotes from a response is not its own word.
-    answer = re.sub(r"<(response(?:_[ab])?)>[^<]*</\1>", "", answer)
-    for word, scale, after in reversed(_MARKED.findall(answer)):
-        # "Verdict: Yes or No" repeats the question, and in "the answer is a city" no letter is chosen.
+    answer = re.sub(r"<(response(?:_[ab])?)>[^<]*</\1>", "", final_answer(reply.text).strip().lower())
+    for pattern in (_VERDICT, _SCORE):
+        if (worth := _last_worth(pattern.findall(answer), verdicts)) is not None:
+            return worth
+    if re.search(_VERDICT_LABEL + _COLON, answer):  # Its verdict is none of those offered.
+        return None
+    lines = answer.splitlines() or [""]
+    matches = filter(None, (_OPENING.fullmatch(lines[-1].strip()), _OPENING.match(lines[0])))
+    # A number or a letter alone may be the task's answer, which the judge repeats. So words come first.
+    found = [_worth(match[1], match[2], verdicts) for match in sorted(matches, key=lambda match: match[1].isdigit())]
+    if (worth := next((worth for worth in found if worth is not None), None)) is not None:
+        return worth
+    return _last_worth(_AS_AN_ANSWER.findall(answer), verdicts, numbers="5" in verdicts)
+
+
+def _last_worth(
+    marked: list[tuple[str, str, str]], verdicts: Mapping[str, float], numbers: bool = True
+) -> float | None:
+    for word, scale, after in reversed(marked):
+        # "Verdict: Yes or No" repeats the question, and in "the verdict is a hard one" no letter is chosen.
         undecided = re.match(r"\s?(or\b|/|,\s?b\b|-\s?\d|to \d)", after) or (
             word == "a" and re.match(r" (?!is\b)\w", after)
         )
-        if not undecided and (worth := _worth(word, scale, verdicts)) is not None:
-            return None if reply.truncated and not after else worth
-    lines = answer.splitlines() or [""]
-    last = None if reply.truncated else _OPENING.fullmatch(lines[-1].strip())
-    found = [_worth(match[1], match[2], verdicts) for match in (last, _OPENING.match(lines[0])) if match]
-    return next((worth for worth in found if worth is not None), None)
+        if not undecided and (numbers or not word.isdigit()) and (worth := _worth(word, scale, verdicts)) is not None:
+            return worth
+    return None
 
 
 def from_log_probs(reply: Reply, verdicts: Mapping[str, float]) -> float | None:
