@@ -2,7 +2,7 @@
 hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
 
 prompt_data: data/orders_train.jsonl
-apply_chat_template: true
+apply_chat_template: true  # Run scripts submit this file through slime's entrypoint, where it is off by default.
 rollout_shuffle: true
 eval_prompt_data:
   held_out: data/orders_eval.jsonl

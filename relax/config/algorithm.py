@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from relax.config.registry import Algorithm, find_algorithm
-from relax.config.section import Location, Paths, Section
+from relax.config.section import Location, OptionalPaths, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -136,7 +136,7 @@ class FamilySettings(Section):
 class PhaseSettings(Section):
     """SFT warm-up"""
 
-    sft_data: Paths = ""
+    sft_data: OptionalPaths = None
     """Demonstrations, for the warm-up and for the expert rows of mix."""
     sft_warmup_steps: NonNegativeInt = 0
     """This many of the first steps are SFT on --sft-data. The run saves at the switch to RL, and keeps that."""

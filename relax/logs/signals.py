@@ -41,7 +41,7 @@ SURVIVED = r"""
     \bretry(?:ing)?\b[^=_]|\bretrying$|will (?:be )?(?:retr|restart)|try(?:ing)? (?:again in|another|the next|port)
     \bcontinuing\b|\bignor(?:ed|ing)\b|\bskipp(?:ed|ing)\b|fall(?:ing|s)? ?back|non-?fatal|\bharmless\b|\brecovered\b
     (?:scor|assign|return|sett?)ing .*\b(?:0|zero|default)\b|\brestarting\b|\bdisabling\b|will be disabled|\boptional\b
-    ^Left out \d|^Waiting for|not ready yet
+    ^(?:Left out|Gave the lowest reward to) \d|^Waiting for|not ready yet
     \brequeued\b|(?:failed|unable|could not) (?:to )?import\b|\bfrom scratch\b
 """
 GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"

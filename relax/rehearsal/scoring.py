@@ -51,7 +51,7 @@ def try_answers(small: Settings, prompts: Iterable[Prompt], tokenizer: Any) -> t
             asyncio.run(grader.score([sample for group in groups for sample in group]))
         except RelaxError as error:
             raise type(error)(f"on made-up answers to the job's prompts, {error}") from None
-    rewards, forms = [group[0].reward for group in groups], len(ANSWERS) + 1
+    rewards, forms = [None if group[0].failure[0] else group[0].reward for group in groups], len(ANSWERS) + 1
     scored = [reward for reward in rewards if reward is not None]
     # A reward that sees a whole group may rank its responses, and these are all the same.
     if len(scored) < len(rewards) or small.group_rm or all(group[0].label is None for group in groups):
@@ -83,8 +83,8 @@ class Scoring:
 
     def _break_tie(self, sample: Sample) -> None:
         sample.remove_sample = False  # A reward that drops truncated responses would drop them all.
+        self.faults += bool(sample.failure[0])
         if sample.reward is None:
-            self.faults += 1
             return
         self.rewards.append(sample.reward)
         # The step after the resume must repeat exactly, even if the reward is random.

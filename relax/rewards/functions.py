@@ -95,7 +95,7 @@ def _marked(sample: Sample) -> str:
     """The response for a rule, which knows neither the prompt nor the model's own markers."""
     if sample.answer is None or sample.answer == sample.response:
         return sample.response
-    reasoned = not sample.response.startswith(sample.answer)
+    reasoned = has_reasoned(sample.response) or not sample.response.startswith(sample.answer)
     return THINK.after * reasoned + sample.answer
 
 

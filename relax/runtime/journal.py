@@ -53,6 +53,7 @@ def _record_of(sample: Sample, row: int, advantage: float | None) -> dict[str, A
         "truncated": sample.status is SampleStatus.TRUNCATED,
         "reward": sample.reward,
         "reward_components": sample.reward_components,
+        "penalized": sample.penalized,
         "advantage": advantage,
         "weight_version": int(sample.weight_versions[0]) if sample.response_length else None,
     } | ({"messages": sample.messages} if sample.messages else {})

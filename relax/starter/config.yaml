@@ -5,7 +5,6 @@ algorithm: grpo
 
 # JSON Lines, JSON, Parquet or CSV, with the columns prompt and label.
 prompt_data: data/train.jsonl
-apply_chat_template: true
 rollout_shuffle: true
 eval_prompt_data:
   held_out: data/eval.jsonl

@@ -41,7 +41,9 @@ def test_what_an_actor_said_outranks_what_the_driver_saw():
 
 
 def test_faults_that_the_run_outlives():
-    assert diagnose(STEP, "Left out 1 of 8 samples: the reward r.py:f raised FileNotFoundError: x\n").cause == "none"
+    for verb in ("Left out", "Gave the lowest reward to"):
+        line = f"{verb} 1 of 8 samples: the reward r.py:f raised FileNotFoundError: x\n"
+        assert diagnose(STEP, line).cause == "none"
     assert diagnose(STEP, "Skipped 1 of 2 updates: the gradient was not finite.\n").cause == "none"
 
 

@@ -28,7 +28,9 @@ SHARED = (
     "--hf-checkpoint model --prompt-data rows.jsonl --rollout-shuffle --rm-type format --rm-format-regex [a-z] "
     "--rollout-batch-size 2 --n-samples-per-prompt 4 --rollout-max-response-len 4 --lr 1e-3 --record-samples all"
 )
-PUBLIC = [f"relax.{name}" for name in ("algorithms", "doctor", "functional", "record", "rollout.custom", "sample")]
+PUBLIC = [
+    f"relax.{name}" for name in ("algorithms", "doctor", "functional", "record", "rewards", "rollout.custom", "sample")
+]
 RUNS = {
     "grpo": "--use-kl-loss --kl-target 0.1 --kl-horizon 10 --eval-prompt-data rows.jsonl",
     "ppo-lora": "--algorithm ppo --lora-rank 2 --sft-data rows.jsonl --label-key label --sft-warmup-steps 1",

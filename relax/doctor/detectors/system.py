@@ -77,11 +77,11 @@ def grader_failing(history: History) -> Finding | None:
     else:
         stretch = faults.stretch((faults.mean >= limit) & (faults.level > 0))
     if stretch is None:
-        explanation = f"{faults.values.mean():.2%} of samples could not be scored, and were left out."
+        explanation = f"{faults.values.mean():.2%} of samples could not be scored."
         evidence = [Evidence(faults.name, 0.0, float(faults.values.max()), limit)]
         return Finding("info", int(faults.steps[failed[0]]), int(faults.steps[failed[-1]]), 0.99, explanation, evidence)
     now = float(faults.values[max(stretch.focus - faults.window + 1, 0) : stretch.focus + 1].mean())
-    explanation = f"The grader or judge fails on {now:.0%} of samples. They are left out, which can bias the rest."
+    explanation = f"The grader or judge fails on {now:.0%} of samples. They get no real score, which biases training."
     onset = int(failed[0]) if short else faults.onset(stretch)
     return verdict(faults, stretch, onset, explanation, critical=now >= 0.5, threshold=limit)
 
