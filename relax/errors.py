@@ -16,6 +16,14 @@ class UsageError(RelaxError):
     exit_status = 2
 
 
+class Diverged(RelaxError):
+    """The weights are of no use any more, so they are not saved."""
+
+
+class IncompleteWeights(RelaxError):
+    """An engine lacks a tensor after a sync. Another engine would lack it too."""
+
+
 class BadRow(Exception):
     """A fault in a row of data or in a conversation. Whoever knows where it came from turns it into a UsageError."""
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from relax.masking import masked
+
 
 def collect_less_often() -> None:
     """Importing torch or Serve makes many lasting objects. By default, a fifth of that time is collection."""
@@ -17,7 +19,7 @@ class _Stderr:
     """Whatever stderr is when a message comes: a progress bar puts its own there, to stay below the messages."""
 
     def write(self, text: str) -> None:
-        sys.stderr.write(text)
+        sys.stderr.write(masked(text))
         sys.stderr.flush()
 
 

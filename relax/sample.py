@@ -38,6 +38,8 @@ class Prompt:
     Each may take several sequences, which share their `sample`."""
     system: str | None = None
     """The row's system message, if its prompt is text."""
+    has_extra_info: bool = False
+    """Its metadata is verl's `extra_info`, which the user did not ask for by name."""
 
 
 class SampleStatus(enum.Enum):

@@ -16,6 +16,8 @@ CHAT_TEMPLATE = (
 )
 EOS = 257
 VOCABULARY = 258
+GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "tie_word_embeddings": False}
+"""The shape of a `glm4_moe`, whose router has a bias that is a buffer."""
 
 
 def tiny_tokenizer():

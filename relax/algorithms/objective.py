@@ -17,10 +17,17 @@ Keys = dict[str, torch.Tensor]
 
 
 def importance_weights(keys: Keys, settings: Settings) -> torch.Tensor:
-    """Corrects for tokens that were sampled from other probabilities than the trainer's."""
+    """Corrects for tokens that were sampled from other probabilities than the trainer's.
+
+    With one update a step, PPO's own ratio is always 1 and clips nothing. So `clip` applies PPO's rule to the policy that
+    sampled: a token that has since moved far enough in the direction of its advantage gets no further push.
+    """
     ratio = ratio_of(keys["old_log_probs"] - keys["rollout_log_probs"])
     bounded = ratio.clamp(settings.tis_clip_low, settings.tis_clip)
-    return bounded if settings.tis_mode == "truncate" else ratio * (bounded == ratio)
+    if settings.tis_mode == "clip" and "advantages" in keys:
+        moved = (ratio - 1) * keys["advantages"].sign()
+        return bounded * (moved <= settings.tis_eps_clip)
+    return ratio * (bounded == ratio) if settings.tis_mode == "mask" else bounded
 
 
 class _Config(dict[str, Any]):

@@ -97,9 +97,12 @@ def _train_policy(
     later = [with_field(part, "old_log_probs", trainer.log_probs(part)) for part in later]
     objective = Objective(settings, kl_scale)
     updates = [trainer.update(part, objective, lr) for part, lr in zip([first, *later], rates, strict=False)]
-    trained = with_field(first, "old_log_probs", updates[0].log_probs) + [t for part in later for t in part]
-    metrics = statistics.of_updates(updates, settings.clip_grad) | {"lr": rates[len(updates) - 1]}
-    return metrics | statistics.of_policy(own, trained, updates, settings)
+    planned = [with_field(first, "old_log_probs", updates[0].log_probs), *later]
+    for _ in range(settings.ppo_epochs - 1):
+        updates += [trainer.update(part, objective, lr) for part, lr in zip(planned, rates, strict=False)]
+    metrics = statistics.of_updates(updates, settings.clip_grad) | {"lr": rates[len(planned) - 1]}
+    trained = [t for part in planned for t in part]
+    return metrics | statistics.of_policy(own, trained, updates[-len(planned) :], settings)
 
 
 def _train_critic(critic: Trainer, batch: Batch, settings: Settings, step: int) -> Metrics:
@@ -107,7 +110,8 @@ def _train_critic(critic: Trainer, batch: Batch, settings: Settings, step: int) 
     rates = learning_rates(settings.model_copy(update={"lr": lr}), step)
     objective = Objective(settings.for_scorer("").model_copy(update={"policy_loss": "value"}))
     planned = plan_updates(batch, [], settings)
-    updates = [critic.update(part, objective, rate) for part, rate in zip(planned, rates, strict=False)]
+    for _ in range(settings.ppo_epochs):
+        updates = [critic.update(part, objective, rate) for part, rate in zip(planned, rates, strict=False)]
     return statistics.of_critic([t for part in planned for t in part], updates, settings)
 
 

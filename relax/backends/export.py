@@ -1,13 +1,16 @@
 """Writes a checkpoint's weights as a Hugging Face folder. A LoRA adapter is merged into its model."""
 
+import filecmp
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 from relax.backends import models
-from relax.checkpoint.export import whole_or_nothing
+from relax.checkpoint.export import is_occupied, whole_or_nothing
 from relax.checkpoint.identity import weights_fingerprint
 from relax.checkpoint.store import Checkpoint
+from relax.config.settings import Settings
 from relax.errors import UsageError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -17,20 +20,53 @@ def is_adapter(checkpoint: Path) -> bool:
     return (checkpoint / "model" / ADAPTER_CONFIG).exists()
 
 
-def export_model(checkpoint: Path, target: Path, base: str | None = None, trust_remote_code: bool = False) -> None:
-    """`base` says where an adapter's model is, if that has moved."""
+def export_model(
+    checkpoint: Path, target: Path, base: str | None = None, trust_remote_code: bool = False, dtype: str | None = None
+) -> None:
+    """`base` says where an adapter's model is, if that has moved. Without a `dtype`, the weights keep theirs."""
     with whole_or_nothing(target) as folder:
         ignored = shutil.ignore_patterns("adapter_*")
         shutil.copytree(checkpoint / "model", folder, ignore=ignored, dirs_exist_ok=True)
         if is_adapter(checkpoint):
             _merge(checkpoint, folder, base, trust_remote_code)
+        if dtype:
+            _cast(folder, dtype, trust_remote_code)
+
+
+def is_export_of(checkpoint: Path, target: Path, base: str | None, trust_remote_code: bool) -> bool:
+    """False if `target` is free. Raises if it holds anything but the checkpoint's weights."""
+    if not is_occupied(target):
+        return False
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=checkpoint.parent) as scratch:
+        source = checkpoint / "model"
+        if is_adapter(checkpoint):
+            export_model(checkpoint, source := Path(scratch), base, trust_remote_code)
+        files = [file.name for file in source.glob("*.safetensors")]
+        if filecmp.cmpfiles(source, target, files, shallow=False)[0] != files:
+            raise UsageError(
+                f"--save-hf {target} does not hold the weights of {checkpoint}. Choose another, or remove it."
+            )
+    return True
+
+
+def _cast(folder: Path, dtype: str, trust_remote_code: bool) -> None:
+    """Through transformers, which knows the tensors that must stay in fp32."""
+    import torch
+
+    from relax.backends.torch.network import load_model
+
+    scores = models.has_score_head(models.load_config(str(folder), trust_remote_code))
+    settings = Settings(algorithm="reward" if scores else "sft", trust_remote_code=trust_remote_code)
+    model = load_model(str(folder), settings, getattr(torch, dtype))
+    for file in (*folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json")):
+        file.unlink()
+    model.save_pretrained(folder)
 
 
 def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: bool) -> None:
     import torch
 
     from relax.backends.torch.network import load_model
-    from relax.config.settings import Settings
 
     try:
         import peft

@@ -59,8 +59,8 @@ class Trainer(Protocol):
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Whole tensors in the compute dtype, named and shaped as in `named_parameters()` of the transformers model.
 
-        Tied weights come once. Under LoRA, a torch engine gets only `LAYER.lora_A` and `LAYER.lora_B`.
-        This is collective: every rank must exhaust the iterator.
+        Stored buffers follow, in their own dtype. Tied weights come once. Under LoRA, a torch engine gets only
+        `LAYER.lora_A` and `LAYER.lora_B`. This is collective: every rank must exhaust the iterator.
         """
         ...
 
@@ -143,7 +143,11 @@ class Engine(Protocol):
     async def load_weights(self, parcel: Parcel) -> None: ...
 
     async def finish_update(self, version: int) -> None:
-        """Drops whatever was computed with the old weights, and serves again."""
+        """Drops whatever was computed with the old weights, and serves again. Raises IncompleteWeights."""
+        ...
+
+    def peak_memory_gb(self) -> float | None:
+        """Of the processes that run the model, if that can be known."""
         ...
 
     async def offload(self) -> None:

@@ -4,6 +4,7 @@ One is written under a hidden name, and takes its own by a rename once every byt
 `step-N` was whole when it was made, and its manifest tells whether it still is.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -131,15 +132,15 @@ class CheckpointStore:
                 folder.rename(aside)
 
     def prune(self, keep: int, also: Iterable[int] = ()) -> None:
-        """Keeps the newest `keep`, the one with the best score, and the steps in `also`."""
-        folders, scores = self.folders(), {}
+        """Keeps the newest `keep`, the steps in `also`, and on each scale of scores the one with the best."""
+        folders = self.folders()
+        best: dict[str | None, tuple[float, int]] = {}
         for step, folder in folders.items():
-            try:
-                if (score := Checkpoint.read(folder).score) is not None:
-                    scores[step] = score
-            except ValueError:
-                continue
-        kept = {*list(folders)[:keep], *also, max(scores, key=scores.__getitem__, default=None)}
+            with contextlib.suppress(ValueError):
+                if (checkpoint := Checkpoint.read(folder)).score is not None:
+                    scale, ranked = checkpoint.state.get("score_scale"), (checkpoint.score, step)
+                    best[scale] = max(ranked, best.get(scale, ranked))
+        kept = {*list(folders)[:keep], *also, *(step for _, step in best.values())}
         for step in folders.keys() - kept:
             self.discard_unfinished()
             folders[step].rename(self.root / ".unfinished")  # Half deleted, it must not pass for a checkpoint.

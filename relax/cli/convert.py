@@ -6,7 +6,7 @@ from pathlib import Path
 
 from relax.backends.export import is_adapter
 from relax.backends.models import model_folder
-from relax.checkpoint.export import find_weights, refuse_occupied
+from relax.checkpoint.export import find_weights, refuse_unwritable
 from relax.checkpoint.store import MANIFEST
 from relax.config.flags import Parser
 from relax.errors import UsageError
@@ -30,7 +30,7 @@ def convert(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     if not re.fullmatch(r"[1-9]\d*[KMGT]B", arguments.max_shard_size):
         parser.error("--max-shard-size takes a size such as 500MB or 4GB")
-    refuse_occupied(arguments.out)
+    refuse_unwritable(arguments.out)
     source = _located(arguments.source)
 
     with progress("Converting"):

@@ -1,12 +1,15 @@
 """Dispatches to a command. Only that command's module is imported, so the light ones start at once."""
 
+import contextlib
 import importlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from relax import __version__
 from relax.errors import RelaxError, UsageError, suggestion
+from relax.masking import MaskedStream, masked
 from relax.process import prepare_process
 
 # Command: (module in relax.cli, summary). The module has a function of the command's name, from arguments to status.
@@ -40,6 +43,8 @@ COMMANDS = {
     "watch": ("doctor", "Follow a live run and report findings"),
     "synth": ("doctor", "Write a synthetic run, for demonstrations"),
 }
+# On stdout, these print what users' code, workers or a log said. The others print data, which stays as it is.
+PRINT_MESSAGES = ("train", "check", "rehearse", "rlhf", "eval", "validate", "triage")
 
 
 def usage() -> str:
@@ -62,16 +67,25 @@ def _dispatch(name: str, arguments: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stderr(MaskedStream(sys.stderr)))
+        if words[:1] and words[0] in PRINT_MESSAGES:
+            stack.enter_context(contextlib.redirect_stdout(MaskedStream(sys.stdout)))
+        sys.excepthook = lambda _, error, __: print(masked("".join(traceback.format_exception(error))), file=sys.stderr)
+        return _run(words)
+
+
+def _run(words: list[str]) -> int:
     if not words:
         print(usage(), file=sys.stderr)
         return 2
     try:
         return _dispatch(words[0], words[1:])
     except RelaxError as error:
-        print(f"relax: error: {error}", file=sys.stderr)
+        print(f"relax: error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return error.exit_status
-    except KeyboardInterrupt:
-        print("relax: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as error:
+        print("relax: interrupted", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 130
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python would complain again while flushing at exit.

@@ -30,9 +30,12 @@ def export(argv: list[str]) -> int:
     parser.add_argument("out", metavar="OUT", type=Path, help="A new or empty folder.")
     parser.add_argument("--hf-checkpoint", metavar="MODEL", help="Where an adapter's model is, if it has moved.")
     parser.add_argument("--trust-remote-code", action="store_true", help="Run the code that an adapter's model ships.")
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="Default: that of the checkpoint.")
     arguments = parser.parse_args(argv)
     checkpoint = find_weights(arguments.run)
-    export_model(checkpoint.folder, arguments.out, arguments.hf_checkpoint, arguments.trust_remote_code)
+    export_model(
+        checkpoint.folder, arguments.out, arguments.hf_checkpoint, arguments.trust_remote_code, arguments.dtype
+    )
     logger.info("Exported %s to %s", checkpoint.folder, arguments.out)
     return 0
 

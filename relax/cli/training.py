@@ -121,7 +121,7 @@ def _may_need_torch(s: Settings) -> bool:
 
 def run_training(settings: Settings) -> Path | None:
     """Checks, trains or resumes, and exports. Returns the folder of --save-hf."""
-    from relax.backends.export import export_model
+    from relax.backends.export import export_model, is_export_of
     from relax.checkpoint.store import CheckpointStore
     from relax.preflight.plan import export_folder, format_report, preflight
 
@@ -137,14 +137,13 @@ def run_training(settings: Settings) -> Path | None:
         from relax.runtime.job import run_job
 
         run_job(plan, checkpoint)
-    if (target := export_folder(settings)) and not (finished and target.exists()):
-        last = (
-            checkpoint.folder
-            if checkpoint and finished
-            else CheckpointStore(plan.run_dir).folders()[settings.num_rollout]
-        )
-        export_model(last, target, settings.hf_checkpoint, settings.trust_remote_code)
-        logger.info("Exported %s", target)
+    saved = CheckpointStore(plan.run_dir).folders()
+    step = checkpoint.step if checkpoint and finished else settings.num_rollout
+    if target := export_folder(settings, step):
+        last, model = checkpoint.folder if checkpoint and finished else saved[step], settings.hf_checkpoint
+        if not (finished and is_export_of(last, target, model, settings.trust_remote_code)):
+            export_model(last, target, model, settings.trust_remote_code)
+            logger.info("Exported %s", target)
     if plan.held_out and plan.run_dir.exists():
         _print_held_out(plan.run_dir, list(plan.held_out))
     return target

@@ -28,6 +28,8 @@ class AlgorithmSettings(Section):
     """Values for the parameters of your own parts, such as {"temperature": 0.5}."""
     loss_key_map: dict[str, str] = {}
     """Your loss's names for the batch's keys, such as {"lp": "log_probs"}. Those of verl are known."""
+    ppo_epochs: PositiveInt = 1
+    """How often a step's rollouts are trained on. Each epoch repeats the step's updates, at the same learning rates."""
     eps_clip: PositiveFloat = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     eps_clip_high: PositiveFloat | None = None
@@ -56,8 +58,11 @@ class AlgorithmSettings(Section):
     """Samples over which an adaptive KL coefficient can change by a fifth."""
     use_tis: bool = False
     """Weigh each token by the trainer's probability over the engine's (importance sampling)."""
-    tis_mode: Literal["truncate", "mask"] = "truncate"
-    """Whether a weight out of bounds is cut to the bound, or its token is left out."""
+    tis_mode: Literal["truncate", "mask", "clip"] = "truncate"
+    """A weight out of bounds is cut to the bound (truncate), or its token is left out (mask). clip truncates, and also
+    leaves out a token that has moved by --tis-eps-clip towards its advantage. It is the default above staleness 0."""
+    tis_eps_clip: PositiveFloat = 0.2
+    """Under --tis-mode clip, how far from 1 a token's weight may be pushed."""
     tis_clip: PositiveFloat = 2.0
     """Upper bound of an importance weight."""
     tis_clip_low: NonNegativeFloat = 0.0

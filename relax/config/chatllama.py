@@ -26,6 +26,7 @@ _TRAINER = {
     "critic_lr": "critic_lr",
     "actor_eps_clip": "eps_clip",
     "critic_eps_clip": "value_clip",
+    "epochs": "ppo_epochs",
     "beta_s": "entropy_coef",
     "gamma_discounted": "gamma",
     "examples_path": "prompt_data",
@@ -40,7 +41,6 @@ _DEEPSPEED = {
     "scheduler.params.warmup_num_steps": "lr_warmup_iters",
 }
 _REASONS = {
-    "epochs": "each rollout is trained on once",
     "max_sequence_length": "the limit is the model's context, and a longer row is skipped, never cut",
     "accelerate_enable": "--resource gives the trainer several ranks",
     "lora_dropout": "dropout stays off, so that the trainer scores tokens as they were sampled",

@@ -177,13 +177,15 @@ class CheckpointSettings(Section):
     """Run directory and checkpoints"""
 
     run_dir: str | None = None
-    """Holds settings, metrics and checkpoints. The same one again resumes. Default: --save, else runs/TIME."""
+    """Holds settings, metrics and checkpoints. The same one again resumes. Default: --save, else a new one in runs/."""
     save: str | None = None
     """The run directory, if --run-dir is not given."""
     load: str | None = None
-    """Resume from this run directory if it holds a checkpoint and the run's own does not."""
+    """Resume from this run directory or checkpoint, unless the run has a checkpoint of its own."""
     save_interval: NonNegativeInt | None = None
-    """Also save every this many steps, besides after the last. 0 turns periodic saving off."""
+    """Save every this many steps, instead of by the clock. 0 turns periodic saving off. A stop saves too."""
+    save_minutes: PositiveFloat = 15.0
+    """Without --save-interval, save this often, or less often if that would take over 4% of the time."""
     keep_checkpoints: PositiveInt = 2
     """How many of the latest checkpoints to keep, besides the one with the best held-out reward."""
     save_hf: str | None = None

@@ -20,6 +20,8 @@ class EpisodeSettings(Section):
     """Your own agent, as file.py:function. It reaches the policy through the OpenAI route."""
     agent_command: str | None = None
     """Your own agent, as a program. It gets OPENAI_BASE_URL and OPENAI_API_KEY, and the row as JSON on stdin."""
+    agent_env: Annotated[list[str], Words] = []
+    """Variables with the run's own keys, such as HF_TOKEN, that --agent-command may have too."""
     custom_generate_function_path: Location | None = None
     """Your own `async generate(args, sample, sampling_params)`, which fills in the Sample."""
     max_turns: PositiveInt = 8

@@ -18,6 +18,7 @@ from relax.config.rewards import REWARD_CHOICE
 from relax.config.section import MaybePath, Section, Words, flag
 from relax.config.settings import Settings
 from relax.errors import UsageError, suggestion
+from relax.masking import masked_settings
 
 S = TypeVar("S", bound=Section)
 Entries = dict[str, tuple[Any, str]]
@@ -199,6 +200,7 @@ def parse_settings(
     values |= flags
     if server and "sglang_args" in model.model_fields:
         values["sglang_args"] = values.get("sglang_args", {}) | server
+    masked_settings(values)  # Before any message can quote them.
     try:
         return model(**values), arguments
     except ValidationError as error:

@@ -13,8 +13,10 @@ class SGLangSettings(Section):
 
     sglang_args: dict[str, list[str]] = {}
     """Server flags by name, each with its values. On the command line, any --sglang-X is the server's --X."""
+    sglang_verify_weights: bool = True
+    """At the first sync, and the first after an offload, prove that SGLang overwrites every parameter."""
     sglang_python: str | None = None
-    """The interpreter that has SGLang. Default: on a CPU, that of scripts/setup-sglang-cpu.sh; otherwise Relax's."""
+    """The interpreter that has SGLang. Default: SGLANG_PYTHON, else .venv-sglang on a CPU, else Relax's."""
     sglang_urls: Annotated[list[str], Words] = []
     """Servers that are already running, to use instead of starting any. SGLANG_API_KEY holds their key."""
     sglang_start_timeout: PositiveFloat = 1800.0

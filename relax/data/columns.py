@@ -39,7 +39,7 @@ class Columns:
         self._metadata_keys = (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS
         self._has_reward = isinstance(settings, RewardSettings)
         self._label_reader = self._reader_of_labels()
-        self._found_label = self._found_metadata = False
+        self._found_label = self._found_metadata = self.has_extra_info = False
         self._unlabelled: BadRow | None = None
         self.first: dict[str, Any] = {}
         """The first record that is not blank."""
@@ -101,6 +101,8 @@ class Columns:
     def _metadata(self, record: dict[str, Any]) -> dict[str, Any]:
         value = find(record, self._metadata_keys)
         self._found_metadata |= value is not ABSENT
+        if value is not ABSENT and not (self.has_extra_info or self._settings.metadata_key):
+            self.has_extra_info = find(record, METADATA_KEYS[:1]) is ABSENT
         if value is ABSENT or is_blank(value):
             metadata = {}
         elif isinstance(parsed := unpacked(value), dict):

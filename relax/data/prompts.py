@@ -116,7 +116,9 @@ class PromptSet:
     def _encoded(self, index: int, row: Row, files: tuple[bytes, ...], tools: list[dict[str, Any]]) -> Prompt:
         system = (row.extras or {}).get("system")
         tokens = self._encoder.encode(row.prompt, tools, files, system)
-        return Prompt(index, row.prompt, row.label, tokens, row.metadata, files, tools, system=system)
+        return Prompt(
+            index, row.prompt, row.label, tokens, row.metadata, files, tools, (), system, self._rows.has_extra_info
+        )
 
     def _measure(self) -> None:
         for row in self._rows.shapes.values():

@@ -49,6 +49,8 @@ class Rows:
         """Those of the first row."""
         self.shapes: dict[tuple[str, ...], int] = {}
         """The first row with each sequence of chat roles. A template that refuses a row refuses its like."""
+        self.has_extra_info = False
+        """Some rows' metadata is verl's `extra_info`, which the user did not ask for by name."""
         self._starts: list[int] = []
         self._units: list[str] = []
         self._ends = array.array("q", [0])
@@ -124,6 +126,7 @@ class Rows:
                     self._write(pending)
         self._write(pending)
         columns.finish()
+        self.has_extra_info |= isinstance(columns, Columns) and columns.has_extra_info
         self.columns, self.schema = self.columns or list(columns.first), columns.schema
 
     def _write(self, pending: bytearray) -> None:

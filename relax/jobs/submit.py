@@ -1,5 +1,6 @@
 """Submits one command as a job."""
 
+import base64
 import logging
 import os
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 from relax.errors import RelaxError
 from relax.jobs import cleanup, log_file, runtime_env
 from relax.jobs.client import Cluster
+from relax.masking import masked_settings
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,17 @@ LOG_KEY = "relax_log"
 
 def wants_to_wait() -> bool:
     return os.environ.get("RAY_NO_WAIT", "").lower() in ("", "0", "false", "no")
+
+
+def _without_secrets(command: Sequence[str], variables: dict[str, str]) -> str:
+    """Ray writes the command line into the job's log, so a word that holds a secret moves to `variables`."""
+    words = [shlex.quote(word) for word in command]
+    for place, shown in enumerate(masked_settings({"argv": list(command)})["argv"]):
+        if shown != command[place]:
+            # Encoded, since Ray would expand a $ in the value.
+            variables[f"RELAX_ARGUMENT_{place}"] = base64.b64encode(os.fsencode(command[place])).decode()
+            words[place] = f'"$(printf %s "$RELAX_ARGUMENT_{place}" | base64 -d)"'
+    return " ".join(words)
 
 
 def submit(
@@ -36,7 +49,7 @@ def submit(
     environment = runtime_env.build(
         cluster.nodes(), local=cluster.is_local, new_launch=False, working_dir=working_dir, named=forward
     )
-    entrypoint = shlex.join(command)
+    entrypoint = _without_secrets(command, environment["env_vars"])
     if cluster.is_local and "working_dir" not in environment:
         # Relative paths then mean what they mean here, and not wherever the cluster was started.
         entrypoint = f"cd {shlex.quote(str(Path.cwd()))} && {entrypoint}"

@@ -63,6 +63,8 @@ def check_algorithm(settings: Settings, config: Any) -> None:
         _check_rollouts(settings)
     elif given := [name for name in NEED_ROLLOUTS if getattr(settings, name)]:
         raise UsageError(f"{flag(given[0])} needs rollouts, and {settings.algorithm} has none.")
+    elif settings.ppo_epochs > 1:
+        raise UsageError(f"--ppo-epochs needs rollouts, and {settings.algorithm} has none. Use --num-epoch.")
     elif settings.rollout_temperature != 1:
         raise UsageError(f"{settings.algorithm} samples nothing, and --rollout-temperature would scale its logits.")
 

@@ -2,9 +2,10 @@
 
 import importlib.util
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from relax.backends.devices import cpu_has_bfloat16
 from relax.backends.graders import check_grading
 from relax.backends.megatron.layout import check_layout, check_shape, memory_per_rank
 from relax.backends.sglang.check import check_sglang
-from relax.checkpoint.export import refuse_occupied
+from relax.checkpoint.export import is_occupied, refuse_unwritable
 from relax.checkpoint.identity import identity_of, refuse_changes
+from relax.checkpoint.scores import reward_fingerprint, score_scale
 from relax.checkpoint.store import Checkpoint, CheckpointStore
 from relax.config.section import flag
 from relax.config.settings import Settings
@@ -29,7 +31,7 @@ from relax.preflight.algorithm import check_algorithm, check_other_models, fitte
 from relax.preflight.environment import local_gpus
 from relax.preflight.features import check_episodes, check_tool_calls, check_trainer
 from relax.preflight.layout import Layout, plan_layout, plural
-from relax.preflight.resuming import as_set_up
+from relax.preflight.resuming import as_set_up, checkpoint_to_resume, refuse_ignored_load
 from relax.preflight.stand_ins import StandInTask
 from relax.preflight.task import Task
 from relax.record.sinks import check_sinks
@@ -52,6 +54,8 @@ class Plan:
     """Wraps the scoring of training samples, for a rehearsal."""
     demonstrations: PromptSet | None = None
     """The rows of --sft-data."""
+    scales: dict[str, str] = field(default_factory=lambda: {"reward": ""})
+    """The fingerprints of the reward and of the held-out score, which a checkpoint keeps."""
 
     def identity(self) -> dict[str, Any]:
         s = self.settings
@@ -60,10 +64,7 @@ class Plan:
 
     def checkpoint_to_resume(self) -> Checkpoint | None:
         """The run's own latest checkpoint, or else that of --load. Raises if resuming it would corrupt the run."""
-        checkpoint = CheckpointStore(self.run_dir).latest()
-        if not checkpoint and self.settings.load:
-            checkpoint = CheckpointStore(Path(self.settings.load).expanduser()).latest()
-        if checkpoint:
+        if checkpoint := checkpoint_to_resume(self.settings, self.run_dir):
             refuse_changes(checkpoint.state["identity"], self.identity(), checkpoint.folder)
             supply, examples = checkpoint.state["supply"], checkpoint.state.get("examples")
             cursors = (
@@ -77,13 +78,27 @@ class Plan:
         return checkpoint
 
 
-def export_folder(settings: Settings) -> Path | None:
-    name = (settings.save_hf or "").replace("{rollout_id}", str(settings.num_rollout))
+def export_folder(settings: Settings, step: int) -> Path | None:
+    name = (settings.save_hf or "").replace("{rollout_id}", str(step))
     return Path(name).expanduser() if name else None
 
 
 def _run_dir(settings: Settings) -> Path:
-    return Path(settings.run_dir or settings.save or time.strftime("runs/%Y%m%d-%H%M%S")).expanduser().absolute()
+    new = time.strftime("runs/%Y%m%d-%H%M%S-") + secrets.token_hex(3)
+    return Path(settings.run_dir or settings.save or new).expanduser().absolute()
+
+
+def _check_export(settings: Settings, run_dir: Path) -> None:
+    """A run that has finished may find its own export there, which is compared when it is due."""
+    if not (target := export_folder(settings, settings.num_rollout)):
+        return
+    if run_dir.resolve().is_relative_to(os.path.realpath(target)):
+        raise UsageError(f"--save-hf {target} would hold the run directory. Give it a folder of its own.")
+    if not (is_occupied(target) and max(CheckpointStore(run_dir).folders(), default=0) >= settings.num_rollout):
+        try:
+            refuse_unwritable(target)
+        except UsageError as error:
+            raise UsageError(f"--save-hf: {error}") from None
 
 
 def _check_run_dir(settings: Settings, run_dir: Path) -> None:
@@ -95,6 +110,7 @@ def _check_run_dir(settings: Settings, run_dir: Path) -> None:
     load = Path(settings.load or run_dir).expanduser()
     if (load / "latest_checkpointed_iteration.txt").exists() or (load / "config.json").exists():
         raise UsageError(f"{load} holds a model, not a run of Relax. Hugging Face weights go to --hf-checkpoint.")
+    refuse_ignored_load(settings, run_dir)
 
 
 def check_model(settings: Settings, config: Any, layout: Layout, prompt_tokens: int, *, here: bool) -> Report:
@@ -210,12 +226,8 @@ def preflight(
     prompts, demonstrations = task.training_prompts(), task.demonstrations()
     settings = fitted_to(settings, prompts)
     task = replace(task, settings=settings)
-    if (
-        not elsewhere
-        and (target := export_folder(settings))
-        and settings.num_rollout not in CheckpointStore(run_dir).folders()
-    ):
-        refuse_occupied(target)
+    if not elsewhere:
+        _check_export(settings, run_dir)
     held_out = {} if settings.eval_interval == 0 else task.held_out_prompts()
     report = check_model(settings, task.config, layout, prompts.longest, here=here)
     report[1:1] = [("SFT data", f"{demonstrations.summary()} From {demonstrations.files}")] if demonstrations else []
@@ -231,7 +243,9 @@ def preflight(
     }
     if any(unchecked.values()):
         report.append(("Not checked", "; ".join(what for what, applies in unchecked.items() if applies)))
-    return Plan(settings, task, prompts, held_out, run_dir, report, demonstrations=demonstrations)
+    scale = score_scale(settings, (each.fingerprint for each in held_out.values()))
+    scales = {"reward": reward_fingerprint(settings), "score_scale": scale}
+    return Plan(settings, task, prompts, held_out, run_dir, report, demonstrations=demonstrations, scales=scales)
 
 
 def format_report(report: Report) -> str:

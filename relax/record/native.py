@@ -26,8 +26,11 @@ class NativeSource:
 
     def status(self) -> str:
         held = lock.is_held(self.path)  # Asked first: a run writes its status and then lets go.
-        status = str((layout.read_manifest(self.path) or {}).get("status") or ("running" if held else "unknown"))
-        return "died" if status == "running" and not held else status
+        manifest = layout.read_manifest(self.path) or {}
+        status = str(manifest.get("status") or ("running" if held else "unknown"))
+        if status == "running" and not held:
+            return "interrupted" if manifest.get("stopping") else "died"
+        return status
 
     def steps(self) -> list[Row]:
         return join(self.parse_metrics(self._metrics_bytes()))

@@ -1,6 +1,7 @@
 """Writes a run's recording."""
 
 import atexit
+import contextlib
 import importlib.metadata
 import json
 import logging
@@ -21,10 +22,10 @@ import yaml
 from relax import __version__
 from relax.config.recording import RecordingSettings
 from relax.errors import RelaxError, UsageError
+from relax.masking import masked, masked_data, masked_settings, without_hidden
 from relax.record import layout
 from relax.record.layout import Row, encode, flatten, plain
 from relax.record.lock import RunLock
-from relax.record.redact import Redactor, without_hidden
 from relax.record.sinks import RunInfo, Sink, sinks_for
 from relax.record.sinks.feed import Feed, close_feeds
 from relax.record.writer import Writer
@@ -55,7 +56,6 @@ class Recorder:
         resume_step = None if resume_step is None else _step_number(resume_step)
         self.run_dir = Path(run_dir).expanduser().absolute()
         self._keep_samples = keep_samples
-        self._redactor = Redactor()
         self._stamped: set[int] = set()
         self._resumed_at = -1
         self._closed = False
@@ -70,7 +70,7 @@ class Recorder:
         except OSError as error:
             raise UsageError(f"cannot record in {self.run_dir}: {error.strerror or error}.") from error
         info = RunInfo(self.run_dir, self._manifest["id"], self._manifest["settings"], resume_step)
-        self._feeds = [Feed(sink, info, self._redactor.text) for sink in sinks]
+        self._feeds = [Feed(sink, info, masked) for sink in sinks]
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 
@@ -100,8 +100,7 @@ class Recorder:
                 f"{self.run_dir} already holds a recording. Give resume_step (0 starts again), or another directory."
             )
         before = earlier.get("settings") or {}
-        self._redactor.value(plain(settings))  # Learns each secret, since one may be quoted above its own setting.
-        now = before if settings is None else self._redactor.value(plain(settings))
+        now = before if settings is None else masked_settings(plain(settings))
         # A tracker's run goes on where the recording does. One that starts again is a new run there.
         continued = earlier if resume_step else {}
         self._manifest: Row = {
@@ -141,18 +140,24 @@ class Recorder:
         step, given = _step_number(step), list(samples)
         chosen = _choose(given, self._keep_samples, seed=step)
         rows = [{"step": step} | plain(given[i]) | {"step": step, "kept": why} for i, why in sorted(chosen.items())]
-        self._append(layout.SAMPLES, rows)
+        self._append(layout.SAMPLES, masked_data(rows))
 
     def log_event(self, kind: str, step: int | None = None, **details: Any) -> None:
         """Records that something happened. A resume withdraws it only if it has a step."""
         row = {"timestamp": time.time(), "kind": str(kind), "step": None if step is None else _step_number(step)}
-        self._append(layout.EVENTS, [row | self._redactor.value(plain(details))])
+        self._append(layout.EVENTS, [row | masked_settings(plain(details), messages=True)])
 
     def rewind(self, step: int) -> None:
         """Withdraws what was recorded after `step`, as opening with `resume_step` does, for a restart in place."""
         self._withdraw_after(step := _step_number(step))
         for feed in self._feeds:
             feed.rewind(step)
+
+    def note_stopping(self) -> None:
+        """If the process is killed before it can close the recording, the run then reads as interrupted."""
+        self._manifest["stopping"] = True
+        with contextlib.suppress(OSError):
+            self._write_manifest()
 
     def flush(self) -> None:
         """Returns once everything logged so far is on the disk. Raises `RelaxError` if the disk refuses it."""

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from relax.errors import UsageError
+from relax.masking import masked_settings
 from relax.record import layout, rlprobe
 from relax.record.layout import Row, plain
 from relax.record.native import NativeSource
-from relax.record.redact import Redactor
 from relax.record.table import Arrays, Column, arrays_of, join, rewind_of
 
 
@@ -59,12 +59,12 @@ class Run:
     def settings(self) -> Row:
         """The settings of the latest start. Secrets that another tool recorded are hidden here."""
         settings = self._source.manifest.get("settings")
-        return Redactor().value(plain(settings)) if isinstance(settings, dict) else {}
+        return masked_settings(plain(settings)) if isinstance(settings, dict) else {}
 
     @property
     def versions(self) -> Row:
         versions = self._source.manifest.get("versions")
-        return Redactor().value(versions) if isinstance(versions, dict) else {}
+        return masked_settings(versions, messages=True) if isinstance(versions, dict) else {}
 
     @property
     def created(self) -> float | None:

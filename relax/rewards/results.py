@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from relax.importing import users_frames
+from relax.masking import masked
 
 DEFAULT_KEYS = ("reward", "score")
 NETWORK_PACKAGES = {
@@ -42,8 +43,11 @@ class Fault(Exception):
             return error
         report = traceback.TracebackException.from_exception(error)
         report.stack = users_frames(report.stack)
-        summary = " ".join("".join(traceback.format_exception_only(error)[-1:]).split())
-        return Fault(f"raised {summary:.200}", "".join(report.format()).rstrip()[-20_000:], _is_of_the_network(error))
+        # Masked before they are cut, since half of a secret would no longer be known.
+        summary = " ".join(masked("".join(traceback.format_exception_only(error)[-1:])).split())
+        return Fault(
+            f"raised {summary:.200}", masked("".join(report.format())).rstrip()[-20_000:], _is_of_the_network(error)
+        )
 
 
 def _is_of_the_network(error: BaseException | None) -> bool:

@@ -14,6 +14,7 @@ import pickle
 import signal
 import socket
 import struct
+import sys
 import traceback
 from collections.abc import Awaitable
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 from relax.config.rewards import MODEL_REWARDS
 from relax.errors import UsageError
 from relax.importing import users_frames
+from relax.masking import MaskedStream, masked_settings
 from relax.rewards.functions import Reward, load_reward
 from relax.rewards.results import Fault, Outcome
 from relax.sample import Sample
@@ -44,6 +46,7 @@ class _Server:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._settings = self._receive()
+        masked_settings(dict(self._settings))
         self._rewards: dict[str, Reward] = {}
         self._loop = asyncio.new_event_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -131,6 +134,7 @@ def _waiting_at(coroutine: Any) -> str:
 
 
 def main(channel: int, stack_file: int) -> None:
+    sys.stdout, sys.stderr = MaskedStream(sys.stdout), MaskedStream(sys.stderr)
     os.set_inheritable(channel, False)
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)

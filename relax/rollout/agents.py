@@ -14,6 +14,7 @@ from typing import Any
 
 from relax.algorithms.parts import parameters
 from relax.importing import import_for
+from relax.masking import is_secret, masked
 from relax.process import without_proxy
 from relax.rewards.results import Fault, outcome_of, was_killed
 from relax.rollout.openai_api import MODEL, Desk
@@ -21,6 +22,18 @@ from relax.rollout.turns import Episode
 from relax.tasks import call_users
 
 OFFERED = ("client", "base_url", "api_key", "model", "prompt", "messages", "sample", "args")
+OWN_SERVICES = (
+    "GENRM_",
+    "SGLANG_",
+    "WANDB_",
+    "COMET_",
+    "CLEARML_",
+    "MLFLOW_",
+    "HF_",
+    "HUGGING_FACE_",
+    "RAY_",
+    "RELAX_",
+)
 
 
 async def play_agent(desk: Desk, episode: Episode) -> None:
@@ -68,10 +81,18 @@ async def _run_function(episode: Episode, url: str, key: str) -> Any:
         await call_users(client.close)
 
 
+def _is_the_runs_own(variable: str) -> bool:
+    return variable.startswith("RAY_AUTH") or (variable.startswith(OWN_SERVICES) and is_secret(variable))
+
+
 async def _run_command(episode: Episode, url: str, key: str) -> Any:
     """The label stays out of what it is given. Its last line of output, if that is a JSON object, is its result."""
-    row = {"prompt": episode.sample.prompt, "messages": episode.opening(), "metadata": episode.sample.metadata}
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_AUTH")}
+    metadata = episode.sample.metadata
+    if episode.prompt.has_extra_info:  # verl keeps the answer there.
+        metadata = {name: value for name, value in metadata.items() if name == "data_source"}
+    row = {"prompt": episode.sample.prompt, "messages": episode.opening(), "metadata": metadata}
+    withheld = {name for name in os.environ if _is_the_runs_own(name)} - set(episode.settings.agent_env)
+    variables = {name: value for name, value in os.environ.items() if name not in withheld}
     variables |= {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": key, **without_proxy()}
     pipe, words = asyncio.subprocess.PIPE, shlex.split(episode.settings.agent_command or "")
     process = await asyncio.create_subprocess_exec(
@@ -84,7 +105,7 @@ async def _run_command(episode: Episode, url: str, key: str) -> Any:
             os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
     if process.returncode:
-        reason, detail = f"had an agent that ended with status {process.returncode}", errors[-4000:]
+        reason, detail = f"had an agent that ended with status {process.returncode}", masked(errors)[-4000:]
         raise Fault(reason, detail.replace(key, "[hidden]"), outside=was_killed(process.returncode))
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(result := json.loads(out.strip().rpartition("\n")[2]), dict) and result.keys() & {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relax.backends.protocols import Completion, Request
-from relax.errors import RelaxError
+from relax.errors import Diverged
 from relax.sample import Ints
 
 Generate = Callable[[Sequence[Request]], Awaitable[list[list[Completion]]]]
@@ -74,7 +74,7 @@ def _joined(pieces: list[Completion]) -> Whole:
         whole = replace(whole, tokens=tokens, log_probs=log_probs, text="", seconds=sum(p.seconds for p in pieces))
         versions = np.repeat([p.weight_version for p in pieces], [len(p.tokens) for p in pieces])
     if not np.isfinite(whole.log_probs).all():
-        raise RelaxError(
+        raise Diverged(
             f"the engine's log-probs are NaN under weight version {whole.weight_version}: the model has diverged. "
             "Lower --lr, and start again from an earlier checkpoint."
         )

@@ -14,6 +14,7 @@ from relax.chat.calls import Call
 from relax.config.episodes import EpisodeSettings
 from relax.errors import UsageError
 from relax.importing import import_for
+from relax.masking import masked
 from relax.tasks import call_users
 
 
@@ -70,4 +71,4 @@ class Toolbox:
         except Exception as error:
             if deadline.expired():
                 return f"Error: the tool took more than {self._settings.tool_timeout:g} s."
-            return f"Error: {type(error).__name__}: {error}"
+            return masked(f"Error: {type(error).__name__}: {error}")  # The model would read it, and be trained on it.

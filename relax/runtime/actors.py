@@ -179,10 +179,10 @@ class EngineActor:
     async def load_weights(self, parcel: Parcel) -> None:
         await self._engine.load_weights(parcel)
 
-    async def finish_update(self, version: int) -> float:
+    async def finish_update(self, version: int) -> float | None:
         """Returns its peak memory."""
         await self._engine.finish_update(version)
-        return peak_memory_gb(children=self._settings.rollout_backend == "sglang")
+        return self._engine.peak_memory_gb()
 
     async def health(self) -> int:
         return await self._engine.health()

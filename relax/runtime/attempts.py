@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
-import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -28,10 +26,11 @@ from relax.runtime.engines import Engines
 from relax.runtime.failures import Lost
 from relax.runtime.graders import Graders
 from relax.runtime.journal import Journal
-from relax.runtime.loop import Loop, Terminated
+from relax.runtime.loop import Loop
 from relax.runtime.placement import Placer, cluster_gpus, live_nodes
 from relax.runtime.saving import Saver
 from relax.runtime.serving import Fronts
+from relax.runtime.stopping import Stop
 from relax.runtime.trainers import Trainers
 from relax.tasks import all_of, in_background, unless
 
@@ -41,9 +40,8 @@ logger = logging.getLogger(__name__)
 async def run_with_restarts(
     plan: Plan, checkpoint: Checkpoint | None, connection: Connection, recorder: Recorder
 ) -> None:
-    settings, stop = plan.settings, asyncio.Event()
-    if threading.current_thread() is threading.main_thread():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    settings, stop = plan.settings, Stop()
+    stop.on_signals(recorder.note_stopping)
     fronts = Fronts(
         connection, plan.run_dir, [*["rollout"] * settings.declared.use_rollout, "trainer", *settings.served_roles]
     )
@@ -54,6 +52,7 @@ async def run_with_restarts(
             try:
                 return await _attempt(plan, checkpoint, fronts, placer, recorder, stop)
             except Lost as loss:
+                stop.raise_if_requested()
                 if restart == settings.max_restarts:
                     raise RelaxError(f"{loss} The run has used up its {restart} restarts (--max-restarts).") from None
                 checkpoint = plan.checkpoint_to_resume()
@@ -68,20 +67,16 @@ async def run_with_restarts(
 
 
 async def _attempt(
-    plan: Plan, checkpoint: Checkpoint | None, fronts: Fronts, placer: Placer, recorder: Recorder, stop: asyncio.Event
+    plan: Plan, checkpoint: Checkpoint | None, fronts: Fronts, placer: Placer, recorder: Recorder, stop: Stop
 ) -> None:
     settings, step = plan.settings, checkpoint.step if checkpoint else 0
     CheckpointStore(plan.run_dir).set_aside_after(step)
     dtype = settings.dtype_on("cuda" if placer.layout.trainer_on_gpu else "cpu")
     journal = Journal(settings, recorder, step, dtype)
 
-    async def stopped_early() -> None:
-        await stop.wait()
-        raise Terminated("stopped by SIGTERM while starting.")
-
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(placer.close)
-        seats = await unless(stopped_early(), placer.trainer_seats())
+        seats = await unless(stop.wait(), placer.trainer_seats())
         await in_background(_verify_files, plan, checkpoint, {seat.node for seat in seats}, placer)
         trainers = Trainers(settings, placer, fronts, seats)
         stack.callback(trainers.close)
@@ -121,12 +116,18 @@ async def _attempt(
             if placer.layout.colocate:  # An engine sizes its cache by the memory that it finds free.
                 await trainer_ready.wait()
             agents = [attend(fronts.desk, partial(fronts.call, "rollout"))] if settings.has_agent else []
-            await all_of(engines.supervise(), *agents)
+            try:
+                await all_of(engines.supervise(), *agents)
+            except Lost:
+                raise
+            except RelaxError as failure:  # The trainer is sound, so the loop finishes its update and saves.
+                stop.request(failure)
+                await asyncio.Event().wait()
 
         async def work() -> None:
             with progress("Loading the models"):
                 starting = all_of(start_trainer(), start_fronts(), graders.start(), engines.started.wait())
-                await unless(stopped_early(), starting)
+                await unless(stop.wait(), starting)
             logger.info("Started %s.", placer.layout)
             await loop.run()
 

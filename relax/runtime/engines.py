@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import RayError
 
 from relax.config.settings import Settings
-from relax.errors import RelaxError
+from relax.errors import IncompleteWeights, RelaxError
 from relax.record import Recorder
 from relax.runtime.actors import EngineActor
 from relax.runtime.failures import explain
@@ -171,6 +171,9 @@ class Engines:
                 await self.dump_stacks([member])
                 member.fail(f"it stalled: no answer to `{method}` in {seconds:g} s")
         except RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), IncompleteWeights):
+                member.fail(str(cause))
+                raise cause from None
             member.fail(explain(error))
         finally:
             await cancel(call, gone)

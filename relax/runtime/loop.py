@@ -1,6 +1,5 @@
 """The training loop. It is the same on a laptop and on a cluster, and at any staleness."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -8,20 +7,19 @@ from typing import Any, NoReturn
 
 from relax.algorithms.schedules import kl_adjustment
 from relax.backends.devices import peak_memory_gb
-from relax.errors import RelaxError
+from relax.errors import Diverged, RelaxError
 from relax.preflight.plan import Plan
 from relax.progress import progress
 from relax.rollout.sources import Draw, Sources
 from relax.runtime.engines import Engines
+from relax.runtime.failures import Lost
 from relax.runtime.graders import Graders
 from relax.runtime.journal import Journal
 from relax.runtime.saving import Saver
+from relax.runtime.stopping import Stop
 from relax.runtime.trainers import Trainers
+from relax.sample import Lesson
 from relax.tasks import unless
-
-
-class Terminated(RelaxError):
-    exit_status = 143
 
 
 class Halted(RelaxError):
@@ -38,62 +36,77 @@ class Loop:
     saver: Saver
     journal: Journal
     evaluate: Callable[[], Awaitable[dict[str, float]]]
-    stop: asyncio.Event
+    stop: Stop
     step: int = 0
     """The last step that is complete."""
     kl_scale: float = 1.0
+    _state: dict[str, Any] | None = None
+    """What a checkpoint of that step holds besides the trainer. None while the weights are not that step's."""
 
     async def run(self) -> None:
-        settings = self.plan.settings
         try:
-            if self.step == 0 and not settings.skip_eval_before_train:
-                await self._evaluate()
-            with progress("Training", settings.num_rollout, logged=False) as reached:
-                while self.step < settings.num_rollout:
-                    reached(self.step)
-                    await self._step()
-                    score = await self._evaluate() if self._due(settings.eval_interval) else None
-                    if self.journal.doctor.halt:
-                        await self._halt()
-                    if self._due(settings.save_interval):
-                        await self._save(score)
-        except Terminated:
-            await self._save(None)
-            await self.saver.finish()
-            raise Terminated(f"stopped by SIGTERM after {self.step} steps. The same command resumes there.") from None
+            await self._train()
+        except (Lost, Diverged):
+            raise
+        except Exception as stop:
+            try:
+                await self._save(None)
+                await self.saver.finish()
+            except RelaxError as failure:
+                stop.add_note(f"The last step could not be saved: {failure}")
+            raise
         await self.saver.finish()
 
+    async def _train(self) -> None:
+        settings = self.plan.settings
+        if self.step == 0 and not settings.skip_eval_before_train:
+            await self._evaluate()
+        with progress("Training", settings.num_rollout, logged=False) as reached:
+            while self.step < settings.num_rollout:
+                reached(self.step)
+                await self._step()
+                score = await self._evaluate() if self._due(settings.eval_interval) else None
+                if self.journal.doctor.halt:
+                    await self._halt()
+                if self._due(settings.save_interval) or self.saver.is_time():
+                    await self._save(score)
+
     async def _step(self) -> None:
-        settings, step, started = self.plan.settings, self.step + 1, time.perf_counter()
+        step, started = self.step + 1, time.perf_counter()
         draw = await self._draw(step)
         gathered = time.perf_counter()
         await self.saver.trainer_free()
         metrics: dict[str, Any] = {"checkpoint_time_s": time.perf_counter() - gathered}
-        async with self.engines.publishing(step, metrics):
-            lesson = await self.trainers.train(draw.batch, step, self.kl_scale)
+        lesson = None
+        try:
+            async with self.engines.publishing(step, metrics):
+                self._state = None
+                lesson = await self.trainers.train(draw.batch, step, self.kl_scale)
+            metrics |= await self.graders.peak_memory()
+        finally:
+            if lesson:  # The step is whole, even if its weights did not reach the engines.
+                metrics["step_time_s"] = time.perf_counter() - started - metrics["checkpoint_time_s"]
+                self._complete(draw, lesson, metrics)
+
+    def _complete(self, draw: Draw, lesson: Lesson, metrics: dict[str, Any]) -> None:
+        settings = self.plan.settings
         if settings.kl_target and "kl_mean" in lesson.metrics:
             metrics["kl_scale"] = self.kl_scale
             kl = lesson.metrics["kl_mean"]
             self.kl_scale *= kl_adjustment(kl, settings.kl_target, settings.samples_per_step, settings.kl_horizon)
-        self.step = step
-        metrics |= self.sources.progress() | await self.graders.peak_memory()
-        metrics["peak_memory_gb.controller"] = peak_memory_gb()
-        metrics["step_time_s"] = time.perf_counter() - started - metrics["checkpoint_time_s"]
-        self.journal.step(step, draw, lesson.advantages, lesson.metrics | metrics)
+        self.step += 1
+        self._state = self.sources.state() | {"kl_scale": self.kl_scale}
+        metrics |= self.sources.progress() | {"peak_memory_gb.controller": peak_memory_gb()}
+        self.journal.step(self.step, draw, lesson.advantages, lesson.metrics | metrics)
 
     def _due(self, interval: int | None) -> bool:
         ends_a_phase = self.step in (self.plan.settings.num_rollout, self.plan.settings.sft_warmup_steps)
         return ends_a_phase or bool(interval and self.step % interval == 0)
 
-    async def _terminated(self) -> NoReturn:
-        await self.stop.wait()
-        raise Terminated
-
     async def _draw(self, step: int) -> Draw:
-        if self.stop.is_set():
-            raise Terminated
+        self.stop.raise_if_requested()
         try:
-            return await unless(self._terminated(), self.sources.draw(step))
+            return await unless(self.stop.wait(), self.sources.draw(step))
         except TimeoutError:
             await self._stalled("the rollout")
 
@@ -103,7 +116,7 @@ class Loop:
             return None
         started = time.perf_counter()
         try:
-            metrics = await unless(self._terminated(), self.evaluate())
+            metrics = await unless(self.stop.wait(), self.evaluate())
         except TimeoutError:
             await self._stalled("the evaluation")
         return self.journal.evaluation(self.step, metrics | {"eval_time_s": time.perf_counter() - started})
@@ -116,7 +129,8 @@ class Loop:
         )
 
     async def _save(self, score: float | None) -> None:
-        await self.saver.begin(self.step, self.sources.state() | {"kl_scale": self.kl_scale}, score)
+        if self._state:
+            await self.saver.begin(self.step, self._state, score)
 
     async def _halt(self) -> NoReturn:
         finding = self.journal.doctor.halt

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 # The doctor names an onset some steps after it. Under --doctor-halt, one checkpoint of about each age is kept for that.
 AGES_KEPT_FOR_HALTING = (8, 32, 128)
+SAVING_SHARE = 0.04
+"""The most of a run's time for which timed saves may hold the trainer."""
 
 
 class Saver:
@@ -27,18 +29,25 @@ class Saver:
 
     def __init__(self, plan: Plan, trainers: Trainers, journal: Journal, saved_step: int) -> None:
         self._plan, self._trainers, self._journal = plan, trainers, journal
-        self._store, self._identity = CheckpointStore(plan.run_dir), plan.identity()
+        self._store, self._basis = CheckpointStore(plan.run_dir), {"identity": plan.identity(), **plan.scales}
+        self._last_begun, self._last_took = time.monotonic(), 0.0
         self._saved_step = saved_step
         self._written = asyncio.Event()
         self._written.set()
         self._task: asyncio.Task[None] | None = None
 
+    def is_time(self) -> bool:
+        """For a run without --save-interval. A save that is slow stretches the time between two."""
+        settings = self._plan.settings
+        wait = max(60 * settings.save_minutes, self._last_took / SAVING_SHARE)
+        return settings.save_interval is None and time.monotonic() - self._last_begun >= wait
+
     async def begin(self, step: int, state: dict[str, Any], score: float | None) -> None:
         await self.finish()
         if step > self._saved_step:
-            self._saved_step = step
+            self._saved_step, self._last_begun = step, time.monotonic()
             self._written.clear()
-            self._task = asyncio.create_task(self._save(step, state | {"identity": self._identity}, score))
+            self._task = asyncio.create_task(self._save(step, state | self._basis, score))
 
     async def trainer_free(self) -> None:
         """Returns when the weights may change again. Raises if a save has failed."""
@@ -71,6 +80,7 @@ class Saver:
         try:
             staged = self._store.staging()
             await self._trainers.call("save", staged)
+            self._last_took = time.perf_counter() - started
             self._written.set()
             folder = await in_background(self._commit, staged, step, state, score, self._kept_for_halting(step))
         except Lost:

@@ -5,7 +5,7 @@
 #   bash scripts/entrypoint/spmd-multinode.sh run.sh        on every pod of a new cluster
 set -euo pipefail
 
-run_dir="${EXP_DIR:-runs}/job-$(date +%Y%m%d-%H%M%S)"
+run_dir="${EXP_DIR:-runs}/job-$(date +%Y%m%d-%H%M%S)-$$"
 [[ "$run_dir" == /* ]] || run_dir="$PWD/$run_dir"
 CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")"
 

@@ -7,18 +7,19 @@ import pytest
 from relax.backends.export import export_model
 from relax.checkpoint.export import find_weights
 from relax.checkpoint.identity import identity_of, refuse_changes
+from relax.checkpoint.scores import score_scale
 from relax.checkpoint.store import CheckpointStore
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from tests.tiny import save_tiny_model
 
 
-def save(store, step, score=None):
+def save(store, step, score=None, **state):
     staged = store.staging()
     (staged / "model").mkdir()
     (staged / "model" / "weights").write_text(f"weights {step}")
     (staged / "optimizer").write_text("moments")
-    return store.commit(staged, step, {"cursor": [step, 0.1]}, score)
+    return store.commit(staged, step, {"cursor": [step, 0.1]} | state, score)
 
 
 def test_a_failed_save_leaves_the_only_checkpoint_loadable(tmp_path, monkeypatch):
@@ -42,6 +43,15 @@ def test_the_last_few_and_the_best_are_kept(tmp_path):
         save(store, step, score)
         store.prune(keep=2)
     assert list(store.folders()) == [6, 5, 2]
+
+
+def test_scores_of_different_rewards_do_not_compete(tmp_path):
+    store, reward = CheckpointStore(tmp_path), tmp_path / "reward.py"
+    for step, (top, score) in enumerate([(100, 60), (100, 50), (1, 0.9), (1, 0.8), (1, 0.7)], 1):
+        reward.write_text(f"def reward(args, sample):\n    return {top}\n")
+        save(store, step, score, score_scale=score_scale(Settings(custom_rm_path=f"{reward}:reward"), ["rows"]))
+        store.prune(keep=1)
+    assert list(store.folders()) == [5, 3, 1]
 
 
 DAMAGE = {

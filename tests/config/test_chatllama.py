@@ -69,13 +69,12 @@ def test_each_setting_reaches_its_stage_and_the_rest_is_listed(converted):
 
     lora = {"lora_rank": 8, "lora_alpha": 32}
     rl = {"lr": 5e-6, "eps_clip": 0.3, "value_clip": 0.4, "entropy_coef": 0.02, "gamma": 0.9, "num_rollout": 100}
-    rl |= {"rollout_batch_size": 2, "rollout_max_response_len": 64, "rollout_temperature": 0.8}
+    rl |= {"rollout_batch_size": 2, "rollout_max_response_len": 64, "rollout_temperature": 0.8, "ppo_epochs": 3}
     actor = {"lr": 9e-6, "num_epoch": 2, "rollout_batch_size": 4, "clip_grad": 0.5, "adam_beta1": 0.8, "adam_eps": 1e-7}
     actor |= {"fsdp_reshard_after_forward": False, "fsdp_cpu_offload": True}
     assert (rl | lora).items() <= stages["rl"].items() and (actor | lora).items() <= stages["actor"].items()
     assert float(stages["rl"]["critic_lr"]) == 9e-6 and stages["reward"]["hf_checkpoint"] == "other/model"
     left_out = (
-        "trainer_config: epochs",
         "max_sequence_length",
         "lora_dropout",
         "fp16",

@@ -74,7 +74,7 @@ def test_a_job_gets_its_files_variables_and_arguments_and_gives_its_status(lapto
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(PROBE)
     script = laptop.script("run-probe.sh", 'relax submit --name probe -- python3 probe.py "$@"')
-    arguments = ["--resource", '{"actor": [1, 0]}', "it's $HOME; `true`", ""]
+    arguments = ["--resource", '{"actor": [1, 0]}', "it's $HOME; `true`", "", "--rm-url", "http://me:pa$HOME@judge"]
     variables = {"NCCL_DEBUG": 'a "quoted" \\ value', "HF_TOKEN": "hf_hush", "MINE": "yes", "NOT_MINE": "no"}
     variables |= {"RELAX_FORWARD_ENV": "MINE", "WORKING_DIR": tmp_path, "RAY_ADDRESS": laptop.address}
     variables |= {"http_proxy": f"http://127.0.0.1:{free_port()}", "RAY_AUTH_TOKEN": laptop.token}
@@ -91,6 +91,8 @@ def test_a_job_gets_its_files_variables_and_arguments_and_gives_its_status(lapto
     assert "Not forwarded, as secret: HF_TOKEN" in done.stderr
     assert "hf_hush" not in done.stdout + done.stderr and laptop.token not in done.stdout + done.stderr
     state = json.loads(laptop.run("relax", "status", job_id, "--json", status=1).stdout)
+    assert "pa$HOME" not in state["entrypoint"]
+    assert b"pa$HOME" not in next(line for line in log.read_bytes().splitlines() if b"Running entrypoint" in line)
     assert (state["status"], state["exit_code"]) == ("FAILED", 7)
 
 

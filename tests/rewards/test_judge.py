@@ -89,6 +89,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.asked.append((self.path, self.headers["Authorization"], body))
+        refused = {"reasoner": ["max_tokens", "temperature"], "older": ["max_completion_tokens"]}.get(body["model"], [])
+        if unknown := [name for name in refused if name in body] or body["model"] == "gone":
+            said = "No such model." if unknown is True else f"Unsupported parameter: '{unknown[0]}'"
+            self.send_response(404 if unknown is True else 400)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": {"message": said}}).encode())
+            return
         parts = dict(re.findall(r"(?s)<(\w+)>\n(.*?)\n</", body["messages"][1]["content"]))
         if "response_a" in parts:
             verdict = "A" if len(parts["response_a"]) >= len(parts["response_b"]) else "B"
@@ -152,6 +159,25 @@ def test_each_template_and_a_mix_with_a_rule(server):
     assert rewards(["a"], genrm_url=server.url, genrm_verdict="logprobs") == [pytest.approx(0.75)]
     (mixed,) = score(["It is 7"], genrm_url=server.url, rm_weights={"dapo-genrm": 0.25, "exact": 0.75})
     assert (mixed.reward, mixed.reward_components) == (0.25, {"dapo-genrm": 1, "exact": 0})
+
+
+@pytest.mark.parametrize(("model", "limit"), [("reasoner", "max_completion_tokens"), ("older", "max_tokens")])
+def test_a_default_that_the_server_refuses_is_left_out(server, model, limit):
+    assert rewards(["7"], ["8"], genrm_url=server.url, genrm_model_path=model) == [0]
+    assert len(server.asked) == 3 and limit in server.asked[-1][2]
+
+
+def test_a_refusal_gives_the_servers_reason(server):
+    options = {"genrm_url": server.url, "rm_max_fault_share": 0}
+    with pytest.raises(RelaxError, match="status 404: No such model"):
+        score(["7"], genrm_model_path="gone", **options)
+    with pytest.raises(RelaxError, match="Unsupported parameter: 'temperature'"):
+        score(["7"], genrm_model_path="reasoner", genrm_sampling_config={"temperature": 0.3}, **options)
+
+
+def test_a_verdict_from_log_probs_turns_thinking_off(server):
+    rewards(["a"], genrm_url=server.url, genrm_verdict="logprobs")
+    assert server.asked[0][2]["chat_template_kwargs"] == {"enable_thinking": False}
 
 
 def test_a_judge_that_is_down_or_never_readable_stops_the_run(server):

@@ -3,6 +3,7 @@ import base64
 import json
 import socket
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -21,12 +22,18 @@ class Handler(BaseHTTPRequestHandler):
         server, order = self.server, body["response"]
         server.last = (self.path, self.headers["Authorization"], body)
         server.tries[order] += 1
+        server.times.append(time.monotonic())
         if order == "together":
             server.together.wait(20)
         if order == "silent" or (order == "silent once" and server.tries[order] == 1):
             server.done.wait(20)
             return
         if order == "dropped once" and server.tries[order] == 1:
+            return
+        if order.startswith("limited") and server.tries[order] <= (1 if "after" in order else 5):
+            self.send_response(429)
+            self.send_header("Retry-After", order.partition("after ")[2])
+            self.end_headers()
             return
         busy = order == "down" or (order == "busy twice" and server.tries[order] <= 2)
         answers = {
@@ -53,6 +60,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Server(("127.0.0.1", 0), Handler) as server:
         server.tries, server.together, server.done = Counter(), threading.Barrier(20), threading.Event()
+        server.times = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.done.set()
@@ -87,6 +95,13 @@ def test_only_passing_failures_are_tried_again(server):
     settings = remote(server.server_port, rm_timeout=3, rm_retries=2, rm_max_fault_share=1)
     assert score(settings, *passing, *lasting) == [1] * 3 + [None] * 6
     assert server.tries == passing | lasting
+
+
+def test_a_rate_limit_is_waited_out_whatever_the_number_of_retries(server):
+    settings = remote(server.server_port, rm_retries=0, rm_timeout=8)
+    assert score(settings, "limited, after 1.5") == [1]
+    assert server.times[1] - server.times[0] >= 1.5
+    assert score(settings, "limited") == [1] and server.tries["limited"] == 6
 
 
 def test_secrets_in_the_url_reach_no_message(server, caplog, capfd):

@@ -20,8 +20,8 @@ class Scripted:
     `contexts` are the token ids that the policy was given.
     """
 
-    def __init__(self, model, folder, replies, template=None, prompt="Go.", stops=(), **options):
-        rows = write_rows(folder / "rows.jsonl", [{"prompt": prompt, "label": "secret label"}])
+    def __init__(self, model, folder, replies, template=None, prompt="Go.", stops=(), row=None, **options):
+        rows = write_rows(folder / "rows.jsonl", [row or {"prompt": prompt, "label": "secret label"}])
         options = {"rollout_max_response_len": 250, "algorithm": "reinforce_pp", "n_samples_per_prompt": 1} | options
         self.plan = plan_of(hf_checkpoint=model, prompt_data=rows, **options)
         self.tokenizer, self.contexts, self._replies = tiny_tokenizer(), [], iter(replies)

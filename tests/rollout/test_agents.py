@@ -77,6 +77,24 @@ def test_a_program_is_an_agent_as_it_stands_and_never_sees_the_label(play, tmp_p
     assert failed.failure == ("had an agent that ended with status 4", "[hidden] is bad\n")
 
 
+def test_a_program_gets_the_runs_keys_and_verls_answer_only_if_they_are_named(play, tmp_path, monkeypatch):
+    keys = {name: f"{name.lower()}-0123456789" for name in ("GENRM_API_KEY", "WANDB_API_KEY", "SGLANG_API_KEY")}
+    for name, value in (keys | {"SEARCH_API_KEY": "the agent's own"}).items():
+        monkeypatch.setenv(name, value)
+    row = {"prompt": "Go.", "data_source": "gsm8k", "extra_info": {"answer": "4711"}}
+    row["reward_model"] = {"ground_truth": "4711"}
+
+    def seen(**options):
+        command = shlex.join(["sh", "-c", '(cat; env) > "$0"', str(tmp_path / "seen")])
+        play([], agent_command=command, row=row, **options)
+        return (tmp_path / "seen").read_text()
+
+    plain = seen()
+    assert [word for word in (*keys, '"4711"', "SEARCH_API_KEY") if word in plain] == ["SEARCH_API_KEY"]
+    named = seen(agent_env=["WANDB_API_KEY"], metadata_key="extra_info")
+    assert [word for word in (*keys, "4711") if word in named] == ["WANDB_API_KEY", "4711"]
+
+
 def test_an_agent_that_rewrites_its_history_is_trained(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}:"} for n in range(4)])

@@ -161,3 +161,17 @@ def test_a_stalled_trainer_is_named_with_its_stacks(tiny_model, tmp_path):
         job.start(env=environment).finish(status=1)
     assert "the trainer stalled: it took over 10 s (--stall-timeout) to save" in job.log
     assert "in hung_disk" in job.log
+
+
+@pytest.mark.thorough
+def test_a_second_ctrl_c_does_not_wait_for_the_save(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(HANG)
+    with Job(tiny_model, tmp_path, "--num-rollout 5").allow(1) as job:
+        job.start(env=os.environ | {"PYTHONPATH": str(tmp_path)}).reach(1)
+        job.descendants()
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.until(lambda: (job.run_dir / "checkpoints" / ".unfinished").exists())
+        os.killpg(job.process.pid, signal.SIGINT)
+        assert job.process.wait(120) == 130
+    assert job.log.endswith("No checkpoint was kept, so the same command starts again.\n")
+    assert "Traceback" not in job.log and not job.survivors()

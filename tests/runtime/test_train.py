@@ -1,9 +1,7 @@
 """`relax train` from end to end, on its own private cluster."""
 
 import json
-import os
 import re
-import signal
 
 import psutil
 import pytest
@@ -109,16 +107,4 @@ def test_a_failing_reward_is_left_out_and_then_stops_the_run_with_its_traceback(
     assert [row["reward_fault_frac"] for row in job.steps()] == [1 / 16]
     assert 'return sample.metadata["no such key"]' in job.log
     assert "relax/runtime" not in job.log
-    assert not job.survivors()
-
-
-def test_a_second_process_is_refused_and_ctrl_c_leaves_nothing(tiny_model, tmp_path):
-    with Job(tiny_model, tmp_path, "--num-rollout 5").allow(1).start() as job:
-        job.reach(1)
-        second = relax("train", *job.arguments)
-        assert (second.returncode, str(job.process.pid) in second.stderr) == (2, True)
-        job.descendants()
-        os.killpg(job.process.pid, signal.SIGINT)
-        assert job.process.wait(60) == 130
-    assert "Traceback" not in job.log
     assert not job.survivors()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import subprocess
 from typing import TYPE_CHECKING
 
+from relax.backends import versions
 from relax.backends.sglang.command import interpreter, passed_through
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -50,7 +51,19 @@ def check_sglang(
     if not installed:
         return f"SGLang, {where}"
     device = "cuda" if num_gpus else "cpu"
-    return f"SGLang {installed_version(settings, device)} ({interpreter(settings, device)}), {where}"
+    line = f"SGLang {installed_version(settings, device)} ({interpreter(settings, device)}), {where}"
+    ours, theirs = (versions.nccl_version(), servers_nccl(settings)) if num_gpus else (None, None)
+    if ours and theirs and ours != theirs:
+        line += (
+            f". It has NCCL {theirs} and the trainer {ours}, which cannot be peers, so weights go through host memory. "
+            "For full speed, install the newer version in both environments"
+        )
+    return line
+
+
+def servers_nccl(settings: Settings) -> str | None:
+    command = [interpreter(settings, "cuda"), "-P", versions.__file__]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout.strip() or None
 
 
 def installed_version(settings: Settings, device: str) -> str:
@@ -63,7 +76,9 @@ def installed_version(settings: Settings, device: str) -> str:
     if device == "cpu":
         remedy = "For the CPU, run scripts/setup-sglang-cpu.sh in a checkout of Relax"
     else:
-        remedy = "Run pip install '.[sglang]' in the Relax checkout"
+        remedy = (
+            "Run pip install '.[sglang]' in the Relax checkout, or for images give SGLang an environment of its own"
+        )
     remedy += ", or name an interpreter that has it with --sglang-python."
     if not version:
         raise UsageError(f"--rollout-backend sglang needs SGLang, which {python} lacks. {remedy}")

@@ -66,8 +66,8 @@ def passed_through(settings: Settings) -> dict[str, list[str]]:
 
 
 def interpreter(settings: Settings, device: str) -> str:
-    if settings.sglang_python:
-        return str(Path(settings.sglang_python).expanduser())
+    if named := settings.sglang_python or os.environ.get("SGLANG_PYTHON"):
+        return str(Path(named).expanduser())
     if device == "cpu":
         # A job's copy of the package has no environments beside it, but the one that runs the job does.
         for python in (CPU_PYTHON, Path(sys.prefix).resolve().parent / CPU_PYTHON.relative_to(CPU_PYTHON.parents[2])):
@@ -141,6 +141,7 @@ def server_environment(settings: Settings, device: str, ranks: int, threads: int
             # Without a list, SGLang allows only one rank for each NUMA node.
             environment.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, range(ranks))))
     elif settings.colocate:
+        environment.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # Or its CUDA graphs stay on the GPU.
         # The allocator that lets a server give its memory back refuses expandable segments.
         for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
             if "expandable_segments" in environment.get(name, ""):

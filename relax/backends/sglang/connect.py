@@ -5,18 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ipaddress
+import json
 import logging
 import os
+import tempfile
 import time
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import torch
 
+from relax.backends.devices import peak_memory_gb
 from relax.backends.models import model_folder
 from relax.backends.sglang import command, loader
-from relax.backends.sglang.check import check_model, installed_version
+from relax.backends.sglang.check import check_model, installed_version, servers_nccl
 from relax.backends.sglang.client import KEY_VARIABLE, Client, OwnClient, RefusedError, UnreachableError
 from relax.backends.sglang.server import Server
 from relax.backends.sync import Parcel, Receiver, describe_receiver
@@ -32,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 # A speculative draft model keeps its own weights, and the cache is flushed once, at the end.
 LOAD_OPTIONS: dict[str, Any] = {"selector": "target", "flush_cache": False}
+STORED_SUFFIXES = (".weight", ".bias", ".w13_weight", ".w2_weight", ".e_score_correction_bias")
 
 
 class Owned:
@@ -41,7 +47,9 @@ class Owned:
         device, ranks = self.receiver.device, self.receiver.ranks
         check_model(config, ranks, command.passed_through(settings))
         self._version = installed_version(settings, device)
-        self._timeout = settings.sglang_start_timeout
+        if device == "cuda":
+            self.receiver = replace(self.receiver, nccl=servers_nccl(settings))
+        self._timeout, self._gpu_bytes = settings.sglang_start_timeout, 0
         self.server = Server(
             command.interpreter(settings, device),
             command.server_flags(settings, model_folder(settings.hf_checkpoint), config, device, ranks),
@@ -68,16 +76,32 @@ class Owned:
         return await self.client.get("/server_info")
 
     async def load(self, parcel: Parcel) -> None:
-        report = self.server.folder / "load-failure"
-        report.unlink(missing_ok=True)
-        await self.client.post(
-            "/update_weights_from_tensor",
-            serialized_named_tensors=[loader.wrap(parcel, report)] * self.receiver.ranks,
-            load_format=command.WEIGHT_LOADER,
-            **LOAD_OPTIONS,
-        )
-        if report.exists():
-            raise RelaxError(f"The SGLang server could not load weights: {report.read_text()}")
+        self._gpu_bytes = max(await self._on_ranks(partial(loader.take, parcel)))
+
+    async def spoil(self, offloaded: bool) -> None:
+        """Overwrites the parameters, so that `still_spoiled` can name those that an update does not reach."""
+        await self._on_ranks(partial(loader.spoil, not offloaded))
+
+    async def still_spoiled(self) -> set[str]:
+        return set().union(*await self._on_ranks(loader.still_spoiled))
+
+    async def _on_ranks(self, task: loader.Task) -> list[Any]:
+        with tempfile.TemporaryDirectory(dir=self.server.folder, ignore_cleanup_errors=True) as folder:
+            await self.client.post(
+                "/update_weights_from_tensor",
+                serialized_named_tensors=[loader.wrap(task, Path(folder))] * self.receiver.ranks,
+                load_format=command.WEIGHT_LOADER,
+                **LOAD_OPTIONS,
+            )
+            # SGLang answers after a barrier of its ranks.
+            reports = [json.loads(Path(folder, str(rank)).read_text()) for rank in range(self.receiver.ranks)]
+        for report in reports:
+            if "error" in report:
+                raise RelaxError(f"The SGLang server could not load weights: {report['error']}")
+        return [report["result"] for report in reports]
+
+    def peak_memory_gb(self) -> float:
+        return self._gpu_bytes / 1e9 or peak_memory_gb(children=True)
 
     async def close(self) -> None:
         await asyncio.to_thread(self.server.stop)
@@ -95,6 +119,7 @@ class Attached:
         self.receiver = Receiver("sglang", None)
         self._settings, self._config = settings, config
         self._meeting: Meeting | None = None
+        self._spoiled: set[tuple[int, str, str]] = set()
 
     async def open(self) -> dict[str, Any]:
         try:
@@ -140,6 +165,25 @@ class Attached:
             load_format="flattened_bucket",
             **LOAD_OPTIONS,
         )
+
+    async def spoil(self, offloaded: bool) -> None:
+        # Its checker would also overwrite buffers that no checkpoint holds, and does not say which those are.
+        others = {name for _, name, _ in await self._checksums() if not name.endswith(STORED_SUFFIXES)}
+        await self.client.post(
+            "/weights_checker", action="reset_tensors", selector="target", skip_tensor_list=sorted(others)
+        )
+        self._spoiled = {each for each in await self._checksums() if not any(name in each[1] for name in others)}
+
+    async def still_spoiled(self) -> set[str]:
+        return {name for _, name, _ in self._spoiled & await self._checksums()}
+
+    async def _checksums(self) -> set[tuple[int, str, str]]:
+        """Each rank's, of each tensor."""
+        ranks = (await self.client.post("/weights_checker", action="checksum", selector="target"))["ranks"]
+        return {(n, name, value) for n, rank in enumerate(ranks) for name, value in rank["checksums"].items()}
+
+    def peak_memory_gb(self) -> None:
+        return None
 
     async def _join(self, meeting: Meeting, first_rank: int) -> None:
         if _is_loopback(meeting.address) and not _is_loopback(urlsplit(self.client.url).hostname or ""):

@@ -1,17 +1,23 @@
 """The `Engine` protocol over one SGLang server."""
 
 import asyncio
+import copy
+import itertools
 import logging
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from relax.backends.models import context_length, load_config, sees_images
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
+
+from relax.backends.models import context_length, load_config, quiet_transformers, sees_images
 from relax.backends.protocols import Completion, Request
 from relax.backends.sglang.connect import Attached, Owned
 from relax.backends.sglang.sampling import Call, Response, Served
 from relax.backends.sync import Parcel
+from relax.backends.sync.contents import refuse_missing, split_experts, stored_buffers
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 
@@ -31,8 +37,10 @@ class SGLangEngine:
             if not getattr(text, "num_experts_per_tok", None):
                 raise UsageError(f"--use-rollout-routing-replay needs experts, and {settings.hf_checkpoint} has none.")
             expert_shape = text.num_hidden_layers, text.num_experts_per_tok
+        self._expected, self._loaded = sent_to_sglang(config, settings.trust_remote_code), set[str]()
+        self._verify = self._unproven = settings.sglang_verify_weights
         self.link = Attached(settings, config, url) if url else Owned(settings, config, num_gpus)
-        self._client = self.link.client
+        self._client, self._start_timeout = self.link.client, settings.sglang_start_timeout
         self._run = uuid.uuid4().hex[:8]
         with ThreadPoolExecutor(1) as thread:  # This thread may already be running an event loop.
             self._served = thread.submit(asyncio.run, self._open(UNKNOWN if url else 0, expert_shape)).result()
@@ -42,7 +50,7 @@ class SGLangEngine:
             logger.warning("SGLang cuts a prompt and its response off at %d tokens", self._served.longest_sequence)
         self.receiver = self.link.receiver
         self._can_offload = settings.colocate and self.receiver.device == "cuda"
-        self._offloaded = self._loading = False
+        self._offloaded = self._was_offloaded = self._loading = False
         self._serving = asyncio.Event()
         self._serving.set()
         self._control = asyncio.Lock()
@@ -53,6 +61,9 @@ class SGLangEngine:
         try:
             # SGLang refuses a prompt of this many tokens, and lets a sequence grow by four more.
             limit = (await self.link.open())["max_req_input_len"]
+            # The first such request compiles a kernel, which can take longer than a health check may.
+            sampling = {"max_new_tokens": 1, "top_p": 0.9, "top_k": 20}
+            await self._client.post("/generate", timeout=self._start_timeout, input_ids=[1], sampling_params=sampling)
             return Served(version, await self._label(version), limit - 1, limit + 4, expert_shape)
         except BaseException:
             await self.link.close()
@@ -121,10 +132,26 @@ class SGLangEngine:
                 self._loading = True
 
     async def load_weights(self, parcel: Parcel) -> None:
+        if self._unproven and not self._loaded:
+            await self.link.spoil(self._was_offloaded)
         await self.link.load(parcel)
+        self._loaded |= {entry.name for entry in parcel.entries}
+
+    async def _check_update(self, version: int) -> None:
+        """SGLang skips a name that it does not know in silence, so sending everything is not yet a proof."""
+        loaded, self._loaded = self._loaded, set()
+        if loaded or version != self._served.version:
+            refuse_missing(version, self._expected - loaded)
+        if loaded and self._unproven:
+            refuse_missing(version, await self.link.still_spoiled())
+            self._unproven = False
+
+    def peak_memory_gb(self) -> float | None:
+        return self.link.peak_memory_gb()
 
     async def finish_update(self, version: int) -> None:
         async with self._control:
+            await self._check_update(version)
             if self._loading:
                 await self._client.post("/end_weight_update")
                 self._loading = False
@@ -141,7 +168,8 @@ class SGLangEngine:
             await self._drain()
             await self._flush()  # A release ends a server that is not idle.
             await self._client.post("/release_memory_occupation")
-            self._offloaded = True
+            self._unproven |= self._verify and not self._was_offloaded
+            self._offloaded = self._was_offloaded = True
 
     async def onload(self) -> None:
         if self._offloaded:
@@ -154,6 +182,15 @@ class SGLangEngine:
         if self._calls:
             await asyncio.wait(self._calls.values(), timeout=10)
         await self.link.close()
+
+
+def sent_to_sglang(config: PretrainedConfig, trust_remote_code: bool) -> set[str]:
+    """The names of a whole update."""
+    quiet_transformers()
+    kind = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
+    with torch.device("meta"):
+        model = kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    return {name for name, _ in split_experts(itertools.chain(model.named_parameters(), stored_buffers(model)))}
 
 
 async def _either(*events: asyncio.Event) -> None:

@@ -4,7 +4,9 @@ A rank thus takes a parcel just as the torch engine does, by any transport and u
 """
 
 import base64
+import json
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,52 @@ import torch
 
 from relax.backends.sync import Parcel
 
+Task = Callable[[Any, torch.device], Any]
+"""Takes a rank's model and device. What it returns is reported as JSON."""
 
-def wrap(parcel: Parcel, report: Path) -> str:
-    """What /update_weights_from_tensor takes for one rank: a list of named tensors. The parcel travels as a name."""
-    named_tensors = [(pickle.dumps((parcel, str(report))), torch.empty(0))]
+
+def wrap(task: Task, reports: Path) -> str:
+    """What /update_weights_from_tensor takes for one rank: a list of named tensors. The task travels as a name."""
+    named_tensors = [(pickle.dumps((task, str(reports))), torch.empty(0))]
     return base64.b64encode(pickle.dumps(named_tensors)).decode()
 
 
 def load(model: Any, named_tensors: list[tuple[bytes, torch.Tensor]]) -> None:
     [(name, marker)] = named_tensors
-    parcel, report = pickle.loads(name)
+    task, reports = pickle.loads(name)
     try:
-        # SGLang has moved the marker to this rank's device. With no pipeline, the world is the tensor-parallel group.
-        model.load_weights(list(parcel.tensors(marker.device, torch.distributed.get_rank())))
-        if marker.is_cuda:
-            torch.cuda.synchronize()
+        with torch.no_grad():
+            report = {"result": task(model, marker.device)}  # SGLang has moved the marker to this rank's device.
     except Exception as error:
         # Raising would end this server, when the fault is most often another engine's death.
-        Path(report).write_text(f"{type(error).__name__}: {error}")
+        report = {"error": f"{type(error).__name__}: {error}"}
+    Path(reports, str(torch.distributed.get_rank())).write_text(json.dumps(report))
+
+
+def take(parcel: Parcel, model: Any, device: torch.device) -> int:
+    """Returns the most bytes that this rank has held on its GPU."""
+    # With no pipeline, the world is the tensor-parallel group.
+    model.load_weights(list(parcel.tensors(device, torch.distributed.get_rank())))
+    if device.type != "cuda":
+        return 0
+    torch.cuda.synchronize()
+    return torch.cuda.max_memory_allocated()
+
+
+def _pieces(parameter: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """So that a mask of one stays small beside a full KV cache."""
+    rows = torch.atleast_1d(parameter.data)
+    return rows.chunk(1 + rows.numel() // 2**26) if parameter.is_floating_point() else ()
+
+
+def spoil(spare_zeros: bool, model: Any, device: torch.device) -> None:
+    """Fills the parameters with NaN. Zeros may be padding, which no update writes."""
+    for piece in (piece for parameter in model.parameters() for piece in _pieces(parameter)):
+        if spare_zeros:
+            piece.masked_fill_(piece != 0, torch.nan)
+        else:
+            piece.fill_(torch.nan)
+
+
+def still_spoiled(model: Any, device: torch.device) -> list[str]:
+    return [name for name, value in model.named_parameters() if any(piece.isnan().any() for piece in _pieces(value))]

@@ -24,6 +24,8 @@ class Receiver:
     device: Literal["cpu", "cuda"] = "cpu"
     gpus: tuple[str, ...] = ()
     """UUIDs, since each process numbers the GPUs in its own way."""
+    nccl: str | None = None
+    """Its version of NCCL, if that may differ from the trainer's and is known."""
 
 
 def describe_receiver(settings: PlacementSettings, num_gpus: int) -> Receiver:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -13,10 +12,12 @@ from typing import TYPE_CHECKING, Literal
 import torch
 
 from relax.backends.sync.collective import BroadcastRoute
+from relax.backends.sync.contents import loaded_together, split_experts
 from relax.backends.sync.disk import DiskRoute
 from relax.backends.sync.receiver import Receiver, gpu_uuid, this_host
 from relax.backends.sync.route import DEADLINE_SECONDS, Entry, Parcel, Route, Weights
 from relax.backends.sync.shared import GpuRoute, MemoryRoute
+from relax.backends.versions import nccl_version
 from relax.errors import RelaxError, UsageError
 
 if TYPE_CHECKING:
@@ -63,16 +64,17 @@ class Sender:
     def _stream(self, weights: Weights, deliver: Deliver) -> None:
         slot = 0
         entries: list[Entry] = []
-        for name, tensor in weights:
-            start = entries[-1].end if entries else 0
+        for group in loaded_together(weights):
+            start, size = entries[-1].end if entries else 0, sum(tensor.nbytes for _, tensor in group)
             # SGLang reads a bucket as having no padding, so a tensor that would be misaligned starts the next one.
-            if entries and (start + tensor.nbytes > self._bucket_bytes or start % tensor.itemsize):
+            if entries and (start + size > self._bucket_bytes or start % group[0][1].itemsize):
                 self._dispatch(slot, entries, deliver)
-                slot, entries, start = 1 - slot, [], 0
-            entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), start))
-            for route in self._routes:
-                route.reserve(slot, max(self._bucket_bytes, tensor.nbytes))
-                entries[-1].within(route.buffers[slot]).copy_(tensor)
+                slot, entries = 1 - slot, []
+            for name, tensor in group:
+                entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), entries[-1].end if entries else 0))
+                for route in self._routes:
+                    route.reserve(slot, max(self._bucket_bytes, size))
+                    entries[-1].within(route.buffers[slot]).copy_(tensor)
         if entries:
             self._dispatch(slot, entries, deliver)
         self._settle()
@@ -113,25 +115,16 @@ def _in_background(function: Callable[[], object]) -> Future[object]:
     return future
 
 
-def split_experts(weights: Weights) -> Weights:
-    """Renames transformers' stacked experts as checkpoints name them. SGLang skips the stacked names in silence."""
-    for name, tensor in weights:
-        stacked = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)", name)
-        if not stacked:
-            yield name, tensor
-            continue
-        parts = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
-        for index, expert in enumerate(tensor):
-            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
-                yield f"{stacked[1]}.{index}.{part}.weight", matrix
-
-
-def choose_transport(mode: str, receiver: Receiver, host: str, gpu: str | None) -> Transport:
+def choose_transport(
+    mode: str, receiver: Receiver, host: str, gpu: str | None, own_nccl: str | None = None
+) -> Transport:
     """For a sender on `host`, and on `gpu` if it has one."""
     if mode == "disk":
         return "disk"
     same_gpu = gpu in receiver.gpus
     nccl = gpu is not None and receiver.device == "cuda" and not same_gpu
+    if own_nccl and receiver.nccl and own_nccl != receiver.nccl:  # NCCL refuses a peer of another version.
+        nccl = False
     if receiver.host != host and mode == "shared":
         where = (
             "is a server of --sglang-urls" if receiver.host is None else "is on another host or in another container"
@@ -154,7 +147,9 @@ def make_sender(
     host, gpu = this_host(), gpu_uuid(own) if own.type == "cuda" else None
     served: dict[Transport, list[int]] = {}
     for position, receiver in enumerate(receivers):
-        served.setdefault(choose_transport(settings.weight_sync, receiver, host, gpu), []).append(position)
+        served.setdefault(choose_transport(settings.weight_sync, receiver, host, gpu, nccl_version()), []).append(
+            position
+        )
 
     def route(transport: Transport, engines: list[Receiver]) -> Route:
         if transport == "memory":

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from relax.backends.devices import peak_memory_gb
 from relax.backends.protocols import Completion, Request, Sampling
 from relax.backends.sync import Parcel
+from relax.backends.sync.contents import refuse_missing, stored_buffers
 from relax.backends.sync.lending import Loan, return_freed_memory
 from relax.backends.torch.decoding import Decoder, PackedDecoder, PlainDecoder, Row
-from relax.backends.torch.lora import Merger
+from relax.backends.torch.lora import Merger, adapted_weights
 from relax.backends.torch.network import Network, load_model
 from relax.backends.torch.products import speed_up_small_products
 from relax.backends.torch.sampling import sample
@@ -62,6 +64,9 @@ class TorchEngine:
         self.model = load_model(settings.hf_checkpoint, settings, dtype).to(self._device).requires_grad_(False)
         self._parameters = dict(self.model.named_parameters())
         self._merger = Merger(self._parameters, settings.lora_scale) if settings.lora_rank else None
+        self._expected = set(self._parameters) | {name for name, _ in stored_buffers(self.model)}
+        if settings.lora_rank:
+            self._expected = adapted_weights(self.model, settings)
         speed_up_small_products(self.model)
         network = Network(self.model, settings, "engine")
         self._decoder: Decoder = PlainDecoder(network)
@@ -180,11 +185,12 @@ class TorchEngine:
 
     async def load_weights(self, parcel: Parcel) -> None:
         def load() -> None:
+            buffers = dict(self.model.named_buffers())  # A move between devices replaces them.
             for name, tensor in parcel.tensors(str(self._device)):
                 if self._merger:
                     self._loaded |= self._merger.take(name, tensor)
                     continue
-                target = self._parameters.get(name)
+                target = self._parameters.get(name, buffers.get(name))
                 if target is None or target.shape != tensor.shape:
                     raise RelaxError(f"size mismatch: the engine has no weight {name} of shape {tuple(tensor.shape)}.")
                 if isinstance(parcel, Loan):
@@ -199,11 +205,13 @@ class TorchEngine:
         await self._on_thread(load)
 
     async def finish_update(self, version: int) -> None:
-        expected = (self._merger and self._merger.adapted) or set(self._parameters)
-        if version != self._version and (stale := expected - self._loaded):
-            raise RelaxError(f"weight version {version} lacks {len(stale)} tensors, such as {min(stale)}.")
+        if version != self._version or self._loaded:
+            refuse_missing(version, self._expected - self._loaded)
         self._version, self._paused = version, False
         self._wake()
+
+    def peak_memory_gb(self) -> float:
+        return peak_memory_gb()
 
     async def offload(self) -> None:
         self._decoder.release()

@@ -26,6 +26,10 @@ def _targets(model: Any, settings: Settings) -> list[str]:
     return [name for name in names if name.endswith(suffixes)]
 
 
+def adapted_weights(model: Any, settings: Settings) -> set[str]:
+    return {f"{name}.weight" for name in _targets(model, settings)}
+
+
 class Adapter:
     """Freezes a model, and puts the adapter into its layers. A score head is trained whole."""
 
@@ -92,10 +96,6 @@ class Merger:
         self._bases: dict[str, torch.Tensor] = {}
         self._down: dict[str, torch.Tensor] = {}
 
-    @property
-    def adapted(self) -> set[str]:
-        return set(self._bases)
-
     def take(self, name: str, tensor: torch.Tensor) -> set[str]:
         """Takes one half of a layer's adapter. Returns the names of the weights that are thereby up to date."""
         layer, _, half = name.rpartition(".")
@@ -103,6 +103,8 @@ class Merger:
             raise RelaxError(f"size mismatch: the engine has no layer for the adapter {name}.")
         if half == HALVES[0]:
             self._down[weight] = tensor.clone()
+            return set()
+        if weight not in self._down:
             return set()
         target = self._parameters[weight]
         if weight not in self._bases:

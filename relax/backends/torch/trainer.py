@@ -1,6 +1,7 @@
 """The torch trainer: one device, or several under FSDP2."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from relax.algorithms.interface import Loss, LossInputs
 from relax.backends.packing import CPU_PASS_TOKENS
 from relax.backends.protocols import Rank, Update
+from relax.backends.sync.contents import stored_buffers
 from relax.backends.torch.activations import offloading, recompute_layers
 from relax.backends.torch.lora import Adapter
 from relax.backends.torch.network import Network, load_model
@@ -118,9 +120,9 @@ class TorchTrainer:
         alone = self._adapter and self._settings.rollout_backend == "torch"
         parameters = self.optimizer.parameters.items() if alone else self.model.named_parameters()
         weights = ((name, self._whole(parameter).to(self._dtype)) for name, parameter in parameters)
-        if self._adapter:
-            return self._adapter.alone(weights) if alone else self._adapter.merged(weights)
-        return weights
+        if self._adapter and alone:
+            return self._adapter.alone(weights)
+        return itertools.chain(self._adapter.merged(weights) if self._adapter else weights, stored_buffers(self.model))
 
     @torch.no_grad()
     def save(self, folder: Path) -> None:

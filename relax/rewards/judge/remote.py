@@ -3,12 +3,13 @@
 import asyncio
 import math
 import os
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
 from relax.config.rewards import RewardSettings
 from relax.errors import RelaxError
-from relax.rewards.http import Poster, Unreachable
+from relax.rewards.http import BadRequest, Poster, Unreachable
 from relax.rewards.judge.verdicts import Reply
 from relax.rewards.results import Fault
 from relax.sample import Messages
@@ -25,6 +26,7 @@ class RemoteJudge:
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(ROUTE) + ROUTE).geturl()
         key = os.environ.get(KEY_VARIABLE, "").strip()
         self._poster = Poster(url, s.genrm_timeout, "--genrm-timeout", s.rm_retries, s.rm_concurrency, key)
+        self._model, self._refused = s.genrm_model_path, set[str]()
 
     async def ask(self, conversations: list[Messages], verdicts: tuple[str, ...]) -> list[Reply]:
         replies: list[Reply | None] = [None] * len(conversations)
@@ -47,16 +49,34 @@ class RemoteJudge:
                 task.cancel()
         return [reply for reply in replies if reply]
 
-    async def _ask(self, messages: Messages, verdicts: tuple[str, ...]) -> Reply:
+    def _options(self, verdicts: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the user or the kind of verdict asks for, and our own defaults, which a server may refuse."""
         sampling = self._settings.judge_sampling
-        body: dict[str, Any] = {"model": self._settings.genrm_model_path, "messages": messages}
-        body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": sampling.max_response_len}
-        # Servers of open models take these two. OpenAI's own refuses what it does not know.
-        body |= {"top_k": sampling.top_k} if sampling.top_k > 0 else {}
-        body |= {"chat_template_kwargs": sampling.chat_template_kwargs} if sampling.chat_template_kwargs else {}
-        if verdicts:
-            body |= {"max_tokens": 1, "temperature": 1, "logprobs": True, "top_logprobs": TOP_LOG_PROBS}
-        answer = await self._poster.post(body)
+        given = {name: getattr(sampling, name) for name in sampling.model_fields_set - {"max_response_len"}}
+        limit = "max_tokens" if "max_completion_tokens" in self._refused else "max_completion_tokens"
+        ours: dict[str, Any] = {"temperature": 0.0, limit: sampling.max_response_len}
+        if verdicts:  # A reasoning model must be told that its first token is the verdict.
+            variables = {"enable_thinking": False} | sampling.chat_template_kwargs
+            ours |= {limit: 1, "chat_template_kwargs": variables}
+            given |= {"temperature": 1, "logprobs": True, "top_logprobs": TOP_LOG_PROBS}
+            given |= {"chat_template_kwargs": variables} if sampling.chat_template_kwargs else {}
+        given = {name: value for name, value in given.items() if not (name == "top_k" and value <= 0)}
+        return given, {name: value for name, value in ours.items() if name not in {*self._refused, *given}}
+
+    async def _post(self, messages: Messages, verdicts: tuple[str, ...]) -> Any:
+        """OpenAI's reasoning models refuse a temperature, and its server refuses what it does not know."""
+        while True:
+            given, ours = self._options(verdicts)
+            try:
+                return await self._poster.post({"model": self._model, "messages": messages} | ours | given)
+            except BadRequest as refusal:
+                unsupported = re.search("support|unrecogni|unknown|permitted", refusal.detail, re.IGNORECASE)
+                if not unsupported or not (named := {name for name in ours if name in refusal.detail}):
+                    raise
+                self._refused |= named
+
+    async def _ask(self, messages: Messages, verdicts: tuple[str, ...]) -> Reply:
+        answer = await self._post(messages, verdicts)
         try:
             choice = answer["choices"][0]
             likeliest = choice["logprobs"]["content"][0]["top_logprobs"] if verdicts else []

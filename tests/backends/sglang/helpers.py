@@ -1,15 +1,19 @@
 import asyncio
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from relax.backends.protocols import Request, Sampling
 from relax.backends.sglang.check import check_sglang
 from relax.backends.sync import make_sender
+from relax.backends.sync.contents import split_experts
 from relax.config.settings import Settings
-from relax.errors import UsageError
+from relax.errors import IncompleteWeights, UsageError
 
 PROMPT = [10, 20, 30, 40, 50]
 
@@ -58,14 +62,44 @@ class Policy:
             parameter += 0.02 * torch.randn_like(parameter)
         self.version += 1
 
+    def weights(self):
+        """As a checkpoint has them."""
+        tied = {"lm_head.weight"} if self.model.config.tie_word_embeddings else set()
+        return {name: tensor for name, tensor in self.model.state_dict().items() if name not in tied}
+
     async def send(self, engine, mode="auto"):
-        await send(engine, self.model.named_parameters(), self.scratch, mode, self.device)
+        await send(engine, iter(self.weights().items()), self.scratch, mode, self.device)
 
     async def update(self, engine, mode="auto"):
         self.train()
         await engine.begin_update()
         await self.send(engine, mode)
         await engine.finish_update(self.version)
+
+
+async def assert_each_dropped_tensor_is_named(engine, policy):
+    weights = dict(split_experts(iter(policy.weights().items())))
+    for dropped in weights:
+        await engine.begin_update()
+        await send(engine, (each for each in weights.items() if each[0] != dropped), policy.scratch)
+        with pytest.raises(IncompleteWeights, match=rf"lacks 1 tensors .*\({dropped}\)"):
+            await engine.finish_update(policy.version + 1)
+    await policy.update(engine)
+
+
+async def assert_a_tensor_that_the_server_skips_is_named(engine, policy, skipped):
+    """Everything is sent, and one tensor is lost on the server's side. The engine must be yet to have its first."""
+    load = engine.link.load
+
+    async def load_all_but_one(parcel):
+        kept = {name: tensor.clone() for name, tensor in parcel.tensors("cpu") if name != skipped}
+        save_file(kept, next(Path(parcel.folder).glob("*.safetensors")))
+        await load(replace(parcel, entries=tuple(entry for entry in parcel.entries if entry.name != skipped)))
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(IncompleteWeights, match=rf"1 tensors .*\({skipped}\)"):
+        patch.setattr(engine.link, "load", load_all_but_one)
+        await policy.update(engine, "disk")
+    await policy.update(engine)
 
 
 async def sample(engine, length=12, count=1, prompt=PROMPT, **sampling):

@@ -13,7 +13,14 @@ import requests
 
 from relax.backends.sglang.engine import SGLangEngine
 from relax.errors import RelaxError, UsageError
-from tests.backends.sglang.helpers import Policy, require_sglang, sample, settings_for
+from tests.backends.sglang.helpers import (
+    Policy,
+    assert_a_tensor_that_the_server_skips_is_named,
+    assert_each_dropped_tensor_is_named,
+    require_sglang,
+    sample,
+    settings_for,
+)
 from tests.tiny import save_tiny_model
 
 pytestmark = [pytest.mark.cluster, pytest.mark.thorough]
@@ -82,6 +89,17 @@ def test_it_serves_only_once_it_has_this_runs_weights(owner, model, tmp_path):
 
     asyncio.run(scenario())
     assert is_up(owner.url)
+
+
+def test_a_tensor_that_is_skipped_or_dropped_is_named(owner, model, tmp_path):
+    async def scenario():
+        engine, policy = SGLangEngine(settings_for(model), 0, owner.url), Policy(model, tmp_path)
+        await assert_a_tensor_that_the_server_skips_is_named(engine, policy, "model.layers.0.mlp.down_proj.weight")
+        await assert_each_dropped_tensor_is_named(engine, policy)
+        assert policy.gap((await sample(engine))[0]) < 1e-4
+        await engine.close()
+
+    asyncio.run(scenario())
 
 
 def test_a_new_run_takes_over_from_one_that_died_in_an_update_and_the_old_one_notices(owner, model, tmp_path):

@@ -9,12 +9,21 @@ import pytest
 import requests
 import torch
 
+from relax.backends.devices import peak_memory_gb
 from relax.backends.protocols import Request, Sampling
 from relax.backends.sglang.engine import SGLangEngine
 from relax.backends.sync.disk import DiskParcel
 from relax.backends.sync.route import Entry
 from relax.errors import RelaxError
-from tests.backends.sglang.helpers import PROMPT, Policy, require_sglang, sample, settings_for
+from tests.backends.sglang.helpers import (
+    PROMPT,
+    Policy,
+    assert_a_tensor_that_the_server_skips_is_named,
+    assert_each_dropped_tensor_is_named,
+    require_sglang,
+    sample,
+    settings_for,
+)
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.cluster
@@ -125,6 +134,24 @@ def assert_experts_are_the_routers(policy, completion):
 def test_routed_experts_cover_the_prompt_even_from_the_prefix_cache(engine, policy, run):
     for completion in run(sample(engine, count=2)) + run(sample(engine, count=2, stop_token_ids=(1,))):
         assert_experts_are_the_routers(policy, completion)
+
+
+def test_the_first_update_proves_that_the_server_took_every_tensor(engine, policy, run):
+    run(assert_a_tensor_that_the_server_skips_is_named(engine, policy, "model.layers.1.mlp.gate.weight"))
+    assert policy.gap(run(sample(engine))[0]) < 1e-4
+    assert engine.peak_memory_gb() > peak_memory_gb() + 0.3
+
+
+def test_dropping_any_one_tensor_from_an_update_is_named(engine, policy, run):
+    run(assert_each_dropped_tensor_is_named(engine, policy))
+
+
+def test_the_first_update_after_an_offload_is_proved_too(engine, policy, run, monkeypatch):
+    monkeypatch.setattr(engine, "_can_offload", True)  # On a CPU, the server keeps the memory that it is told to free.
+    run(engine.offload())
+    run(engine.onload())
+    run(assert_a_tensor_that_the_server_skips_is_named(engine, policy, "model.norm.weight"))
+    assert policy.gap(run(sample(engine))[0]) < 1e-4
 
 
 @pytest.mark.parametrize("mode", ["shared", "collective", "disk"])

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from relax.backends.sync import Receiver, describe_receiver, make_sender
-from relax.backends.sync.sender import choose_transport, split_experts
+from relax.backends.sync.contents import split_experts
+from relax.backends.sync.sender import choose_transport
 from relax.config.placement import PlacementSettings
 from relax.errors import RelaxError, UsageError
 
@@ -227,6 +228,30 @@ def test_expandable_segments_are_not_shared(monkeypatch):
 def test_shared_memory_is_refused_for_an_engine_elsewhere(tmp_path, host, cause):
     with pytest.raises(UsageError, match=cause):
         sender_to([HERE, replace(HERE, host=host)], "shared", tmp_path)
+
+
+def test_two_tensors_that_sglang_joins_share_a_bucket():
+    names = [f"model.layers.0.self_attn.{name}.weight" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")]
+    weights, buckets = {name: torch.randn(2**18) for name in names}, []  # Each fills a bucket.
+
+    def deliver(parcels):
+        buckets.append({name: tensor.clone() for name, tensor in parcels[0].tensors("cpu")})
+        return lambda: None
+
+    settings = PlacementSettings(weight_sync="shared", weight_sync_bucket_mb=1)
+    sender = make_sender(settings, [describe_receiver(settings, 0)], device="cpu", address="127.0.0.1", scratch=None)
+    sender.send(iter(weights.items()), deliver)
+    sender.close()
+    assert [list(bucket) for bucket in buckets] == [names[1:2], names[::2]]
+    torch.testing.assert_close(buckets[0] | buckets[1], weights, rtol=0, atol=0)
+
+
+def test_a_server_with_another_nccl_is_not_sent_weights_by_nccl():
+    def chosen(theirs, host):
+        return choose_transport("auto", Receiver("sglang", host, 1, "cuda", ("b",), theirs), "here", "a", "2.29.7")
+
+    assert [chosen(theirs, "there") for theirs in ("2.29.7", None, "2.30.7")] == ["nccl", "nccl", "gloo"]
+    assert chosen("2.30.7", "here") == "memory"
 
 
 def test_split_experts_are_what_transformers_writes_to_a_checkpoint(tmp_path):

@@ -10,10 +10,10 @@ from relax.backends.protocols import Request, Sampling
 from relax.backends.torch.engine import TorchEngine
 from relax.backends.torch.sampling import sample
 from relax.config.settings import Settings
-from relax.errors import RelaxError
+from relax.errors import IncompleteWeights
 from relax.sample import Trajectory
 from tests.backends.torch.helpers import make_trainer, padded_scores, random_batch, stock_model, update
-from tests.tiny import save_tiny_model
+from tests.tiny import GLM, save_tiny_model
 
 STOPS = tuple(range(20))  # Many, so that responses end at different lengths.
 
@@ -140,10 +140,20 @@ def test_engine_follows_the_trainer_through_updates(tiny_model, temperature):
     torch.testing.assert_close(engine.model.state_dict(), trainer.model.state_dict(), atol=0, rtol=0)
 
 
-def test_an_incomplete_update_is_not_served(tiny_model):
-    weights = list(make_trainer(tiny_model).named_weights())
-    with pytest.raises(RelaxError, match=r"lacks 1 tensors, such as model\.embed_tokens"):
-        asyncio.run(sync(make_engine(tiny_model), weights[1:], 1))
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_dropping_any_one_tensor_from_an_update_is_named(tmp_path, lora_rank):
+    model = save_tiny_model(tmp_path, "glm4_moe", **GLM)
+    weights = list(make_trainer(model, lora_rank=lora_rank).named_weights())
+    assert lora_rank or "model.layers.1.mlp.gate.e_score_correction_bias" in dict(weights)
+
+    async def drop_each():
+        engine = make_engine(model, lora_rank=lora_rank)
+        for dropped, _ in weights:
+            with pytest.raises(IncompleteWeights, match=rf"lacks 1 tensors .*\({dropped.partition('.lora_')[0]}"):
+                await sync(engine, [weight for weight in weights if weight[0] != dropped], 0)
+            await sync(engine, weights, 0)
+
+    asyncio.run(drop_each())
 
 
 def test_an_update_holds_new_requests_and_abort_returns_partial_ones(tiny_model):

@@ -1,0 +1,49 @@
+"""Which tensors a sync carries, and under which names."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+
+from relax.backends.sync.route import Weights
+from relax.errors import IncompleteWeights
+
+
+def stored_buffers(model: Any) -> Weights:
+    """The buffers that a checkpoint holds, such as a router's bias. An engine may keep one as a parameter."""
+    stored = model.state_dict(keep_vars=True)
+    return ((name, buffer) for name, buffer in model.named_buffers() if name in stored and buffer.is_floating_point())
+
+
+def split_experts(weights: Weights) -> Weights:
+    """Renames transformers' stacked experts as checkpoints name them. SGLang skips the stacked names in silence."""
+    for name, tensor in weights:
+        stacked = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)", name)
+        if not stacked:
+            yield name, tensor
+            continue
+        parts = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
+        for index, expert in enumerate(tensor):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                yield f"{stacked[1]}.{index}.{part}.weight", matrix
+
+
+def loaded_together(weights: Weights) -> Iterator[list[tuple[str, torch.Tensor]]]:
+    """The tensors that must share a bucket. SGLang joins two of DeepSeek's, and skips one that comes alone."""
+    waiting: dict[str, tuple[str, torch.Tensor]] = {}
+    for name, tensor in weights:
+        if ".q_a_proj." in name:
+            waiting[name.replace(".q_a_proj.", ".kv_a_proj_with_mqa.")] = name, tensor
+        else:
+            yield [waiting.pop(name), (name, tensor)] if name in waiting else [(name, tensor)]
+    yield from ([each] for each in waiting.values())
+
+
+def refuse_missing(version: int, missing: Collection[str]) -> None:
+    if missing:
+        names = ", ".join(sorted(missing)[:4]) + ", ..." * (len(missing) > 4)
+        raise IncompleteWeights(
+            f"weight version {version} lacks {len(missing)} tensors in an engine ({names}), so the engine would not "
+            "sample from the trainer's policy."
+        )

@@ -1,0 +1,54 @@
+"""What a reward and a held-out score depend on, so that only like is compared with like."""
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from relax.config.episodes import DRIVERS
+from relax.config.settings import Settings
+from relax.importing import is_path
+
+_OF_THE_REWARD = {
+    *("rm_type", "custom_rm_path", "rm_weights", "reward_key", "rm_format_regex", "rm_url", "reward_model"),
+    *("genrm_model_path", "genrm_template", "genrm_rubric", "genrm_verdict", "genrm_sampling_config", *DRIVERS),
+}
+_OF_THE_EVALUATION = {
+    *("n_samples_per_eval_prompt", "eval_temperature", "eval_top_p", "eval_max_response_len"),
+    *("rollout_max_response_len", "system_prompt", "max_turns", "dpo_beta"),
+}
+
+
+def _code(path: str) -> str:
+    """The function's name, and the text of the file that holds it. The file may move."""
+    where, _, name = path.rpartition(":" if ":" in path else ".")
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        file = Path(where).expanduser() if where.endswith(".py") else Path(where.replace(".", "/") + ".py")
+        if not file.is_file() and (spec := importlib.util.find_spec(where.partition(".")[0])) and spec.origin:
+            file = Path(spec.origin).parent.parent / file if spec.submodule_search_locations else Path(spec.origin)
+        return f"{name} {hashlib.sha256(file.read_bytes()).hexdigest()}"
+    return path
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def reward_fingerprint(settings: Settings) -> str:
+    values = settings.model_dump(mode="json", include=_OF_THE_REWARD)
+    for name in ("custom_rm_path", "environment", "agent", "custom_generate_function_path"):
+        values[name] = values[name] and _code(values[name])
+    values["tools"] = list(map(_code, settings.tools))
+    values["rm_weights"] = {_code(term) if is_path(term) else term: w for term, w in settings.rm_weights.items()}
+    values["reward_model"] = settings.reward_model and Path(settings.reward_model).name
+    values["genrm_model_path"] = settings.genrm_model_path and Path(settings.genrm_model_path).name
+    return _digest(values)
+
+
+def score_scale(settings: Settings, held_out: Iterable[str]) -> str:
+    """Equal for checkpoints whose scores can be compared. `held_out` are the fingerprints of the sets."""
+    sampling = settings.model_dump(mode="json", include=_OF_THE_EVALUATION)
+    return _digest([reward_fingerprint(settings.for_evaluation()), sampling, sorted(held_out)])
