@@ -10,8 +10,6 @@ eval_prompt_data:
 # Word overlap gives a wordy answer some credit, so there is a slope to climb before any answer is exact.
 rm_type: f1
 eval_rm_type: exact
-# Scaled to one spread, a slightly better wordy answer would pull as hard as an exact one, and a run can stay wordy.
-disable_grpo_std_normalization: true
 
 num_rollout: 30
 rollout_batch_size: 8

@@ -19,14 +19,13 @@ Keys = dict[str, torch.Tensor]
 def importance_weights(keys: Keys, settings: Settings) -> torch.Tensor:
     """Corrects for tokens that were sampled from other probabilities than the trainer's.
 
-    With one update a step, PPO's own ratio is always 1 and clips nothing. So `clip` applies PPO's rule to the policy that
-    sampled: a token that has since moved far enough in the direction of its advantage gets no further push.
+    `taper` has separate bounds for the two signs of the advantage, as in Le Roux et al., "Tapered Off-Policy
+    REINFORCE". A success that has become less likely still counts in full, and a failure fades as it becomes so.
     """
     ratio = ratio_of(keys["old_log_probs"] - keys["rollout_log_probs"])
     bounded = ratio.clamp(settings.tis_clip_low, settings.tis_clip)
-    if settings.tis_mode == "clip" and "advantages" in keys:
-        moved = (ratio - 1) * keys["advantages"].sign()
-        return bounded * (moved <= settings.tis_eps_clip)
+    if settings.tis_mode == "taper" and "advantages" in keys:
+        return torch.where(keys["advantages"] > 0, bounded.clamp(min=1), bounded.clamp(max=1))
     return ratio * (bounded == ratio) if settings.tis_mode == "mask" else bounded
 
 

@@ -58,11 +58,9 @@ class AlgorithmSettings(Section):
     """Samples over which an adaptive KL coefficient can change by a fifth."""
     use_tis: bool = False
     """Weigh each token by the trainer's probability over the engine's (importance sampling)."""
-    tis_mode: Literal["truncate", "mask", "clip"] = "truncate"
-    """A weight out of bounds is cut to the bound (truncate), or its token is left out (mask). clip truncates, and also
-    leaves out a token that has moved by --tis-eps-clip towards its advantage. It is the default above staleness 0."""
-    tis_eps_clip: PositiveFloat = 0.2
-    """Under --tis-mode clip, how far from 1 a token's weight may be pushed."""
+    tis_mode: Literal["truncate", "mask", "taper"] = "truncate"
+    """A weight out of bounds is cut to the bound (truncate), or its token is left out (mask). taper also keeps it at
+    least 1 under a positive advantage and at most 1 under a negative one, and is the default above staleness 0."""
     tis_clip: PositiveFloat = 2.0
     """Upper bound of an importance weight."""
     tis_clip_low: NonNegativeFloat = 0.0

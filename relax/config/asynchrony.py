@@ -34,7 +34,7 @@ class AsyncSettings(Section):
             if values.get("partial_rollout"):
                 raise ValueError("--partial-rollout trains on tokens of older weights, so --max-staleness cannot be 0.")
             return values
-        return {"use_tis": True, "tis_mode": "clip"} | values if "use_tis" in cls.model_fields else values
+        return {"use_tis": True, "tis_mode": "taper"} | values if "use_tis" in cls.model_fields else values
 
 
 class FaultSettings(Section):

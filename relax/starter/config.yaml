@@ -18,4 +18,3 @@ rollout_max_response_len: 8
 
 lr: 2.0e-5
 adam_beta2: 0.99
-disable_grpo_std_normalization: true

@@ -74,6 +74,13 @@ def test_importance_weights(mode, weights):
     assert found == (-sum(weights), [-weight for weight in weights])
 
 
+def test_stale_samples_are_tapered_by_default():
+    ratios, advantages = [4, 1.5, 0.2] * 2, [1.0] * 3 + [-1.0] * 3
+    probs = [0.1 * ratio for ratio in ratios]
+    found = loss_and_gradient(probs, {"max_staleness": 2}, rollout_log_probs=[0.1] * 6, advantages=advantages)
+    assert found == (-2.3, [-2, -1.5, -1, 1, 1, 0.2])
+
+
 def test_kl_and_entropy_terms():
     settings = {"use_kl_loss": True, "kl_loss_coef": 0.1, "entropy_coef": 0.01}
     found = loss_and_gradient([0.4], settings, ref_log_probs=[0.2], advantages=[0.0], weights=[0.5])

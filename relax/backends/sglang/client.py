@@ -45,7 +45,12 @@ class Client:
             reason = str(error) or "it timed out"
             message = f"The SGLang server at {self.url} did not answer {path}: {reason}"
             raise UnreachableError(message) from None
-        if response.status in (401, 403):
+        if response.status == 403:
+            raise UsageError(
+                f"The SGLang server at {self.url} forbids {path}. Start it with --admin-api-key, and set "
+                f"{KEY_VARIABLE} to that key on every node."
+            )
+        if response.status == 401:
             raise UsageError(f"The SGLang server at {self.url} refused our key. Set {KEY_VARIABLE} on every node.")
         if response.status != 200:
             text = content.decode(errors="replace")

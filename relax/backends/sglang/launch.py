@@ -80,7 +80,7 @@ def main() -> None:
     die_with_owner()
     prepare_interpreter()
     # Added here, the key is in no process listing.
-    sys.argv.append(f"--api-key={key}")
+    sys.argv += [f"--api-key={key}", f"--admin-api-key={key}"]
     runpy.run_module("sglang.launch_server", run_name="__main__")
 
 
