@@ -105,6 +105,11 @@ def masked(message: str) -> str:
     return _known(short=True).sub(HIDDEN, message)
 
 
+def masked_output(line: str) -> str:
+    """For what a tracker's library says. It may quote a key from a file of its own, so names count there too."""
+    return masked(_without_secrets("command", line))
+
+
 def masked_data(value: Any, *, messages: bool = False) -> Any:
     """A copy of plain data. Unless its texts are `messages`, only what cannot be mistaken for a word is masked."""
     known = _known(short=False)

@@ -22,7 +22,7 @@ import yaml
 from relax import __version__
 from relax.config.recording import RecordingSettings
 from relax.errors import RelaxError, UsageError
-from relax.masking import masked, masked_data, masked_settings, without_hidden
+from relax.masking import masked_data, masked_output, masked_settings, without_hidden
 from relax.record import layout
 from relax.record.layout import Row, encode, flatten, plain
 from relax.record.lock import RunLock
@@ -70,7 +70,7 @@ class Recorder:
         except OSError as error:
             raise UsageError(f"cannot record in {self.run_dir}: {error.strerror or error}.") from error
         info = RunInfo(self.run_dir, self._manifest["id"], self._manifest["settings"], resume_step)
-        self._feeds = [Feed(sink, info, masked) for sink in sinks]
+        self._feeds = [Feed(sink, info, masked_output) for sink in sinks]
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 

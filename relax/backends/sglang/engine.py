@@ -59,12 +59,13 @@ class SGLangEngine:
 
     async def _open(self, version: int, expert_shape: tuple[int, int] | None) -> Served:
         try:
+            info = await self.link.open()
             # SGLang refuses a prompt of this many tokens, and lets a sequence grow by four more.
-            limit = (await self.link.open())["max_req_input_len"]
+            limit, seeded = info["max_req_input_len"], bool(info.get("enable_deterministic_inference"))
             # The first such request compiles a kernel, which can take longer than a health check may.
             sampling = {"max_new_tokens": 1, "top_p": 0.9, "top_k": 20}
             await self._client.post("/generate", timeout=self._start_timeout, input_ids=[1], sampling_params=sampling)
-            return Served(version, await self._label(version), limit - 1, limit + 4, expert_shape)
+            return Served(version, await self._label(version), limit - 1, limit + 4, expert_shape, seeded=seeded)
         except BaseException:
             await self.link.close()
             raise

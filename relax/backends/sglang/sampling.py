@@ -28,6 +28,8 @@ class Served:
     expert_shape: tuple[int, int] | None
     """Layers and top k, under routing replay."""
     image_token: int | None = None
+    seeded: bool = False
+    """Whether it runs deterministic inference. Without that, a seed needs a kernel and repeats nothing."""
 
     def as_sent(self, prompt: list[int]) -> list[int]:
         """The server wants one placeholder for each image, and expands it itself."""
@@ -116,7 +118,7 @@ class Call:
             options["token_ids_logprob"] = [list(sampling.watched_token_ids)] * len(responses)
         answers = await self._post(
             [served.as_sent(prompt) + response.tokens for response in responses],
-            [_parameters(sampling, most - len(response.tokens), response.seed) for response in responses],
+            [_parameters(sampling, most - len(r.tokens), r.seed if served.seeded else None) for r in responses],
             return_logprob=True,
             return_routed_experts=served.expert_shape is not None,
             **options,
@@ -153,7 +155,7 @@ def _images(request: Request, copies: int) -> dict[str, Any]:
     return {"image_data": [files] * copies} if files else {}
 
 
-def _parameters(sampling: Sampling, max_new_tokens: int, seed: int) -> dict[str, Any]:
+def _parameters(sampling: Sampling, max_new_tokens: int, seed: int | None) -> dict[str, Any]:
     return {
         "max_new_tokens": max_new_tokens,
         "temperature": sampling.temperature,
@@ -161,7 +163,7 @@ def _parameters(sampling: Sampling, max_new_tokens: int, seed: int) -> dict[str,
         "top_k": sampling.top_k if sampling.top_k > 0 else -1,
         "stop_token_ids": list(sampling.stop_token_ids),
         "ignore_eos": not sampling.stop_token_ids,
-        "sampling_seed": int(seed) % 2**31,  # Used only under --sglang-enable-deterministic-inference.
+        "sampling_seed": None if seed is None else int(seed) % 2**31,
     }
 
 
