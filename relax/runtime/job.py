@@ -19,7 +19,7 @@ from relax.preflight.plan import Plan
 from relax.progress import progress
 from relax.record import Recorder, Run
 from relax.runtime.scaling import forget_request
-from relax.runtime.stopping import Interrupted
+from relax.runtime.stopping import Halted, Interrupted
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +49,11 @@ def _what_was_kept(plan: Plan, resumed: Checkpoint | None) -> str:
     return f"Kept {saved}. To go on from it, run the same command{'' if named else f' with --run-dir {plan.run_dir}'}."
 
 
+def _note_what_was_kept(error: BaseException | None, plan: Plan, resumed: Checkpoint | None) -> None:
+    if error and not isinstance(error, Halted):  # A halt names an earlier checkpoint to go on from.
+        error.add_note(_what_was_kept(plan, resumed))
+
+
 def run_job(plan: Plan, checkpoint: Checkpoint | None) -> None:
     settings = plan.settings
     refuse_transient_run_dir(plan.run_dir)
@@ -58,7 +63,7 @@ def run_job(plan: Plan, checkpoint: Checkpoint | None) -> None:
     with contextlib.ExitStack() as stack:
         step, recorded = checkpoint.step if checkpoint else 0, _last_recorded_step(plan.run_dir)
         recorder = stack.enter_context(Recorder.for_run(plan.run_dir, settings, step))
-        stack.push(lambda _, error, __: error and error.add_note(_what_was_kept(plan, checkpoint)))
+        stack.push(lambda _, error, __: _note_what_was_kept(error, plan, checkpoint))
         if recorded > step:
             logger.warning("Steps %d to %d were not saved. They are withdrawn, and trained again.", step + 1, recorded)
         if checkpoint and checkpoint.state.get("reward", plan.scales["reward"]) != plan.scales["reward"]:
@@ -70,7 +75,6 @@ def run_job(plan: Plan, checkpoint: Checkpoint | None) -> None:
             cluster = connect(settings.ray_address, meanwhile=lambda: import_module("ray.serve"))
             connection = stack.enter_context(cluster)
         from relax.runtime.attempts import run_with_restarts
-        from relax.runtime.loop import Halted
 
         placed = replace(plan, settings=_for_actors(settings, plan.run_dir))
         try:

@@ -16,14 +16,10 @@ from relax.runtime.failures import Lost
 from relax.runtime.graders import Graders
 from relax.runtime.journal import Journal
 from relax.runtime.saving import Saver
-from relax.runtime.stopping import Stop
+from relax.runtime.stopping import Halted, Stop
 from relax.runtime.trainers import Trainers
 from relax.sample import Lesson
 from relax.tasks import unless
-
-
-class Halted(RelaxError):
-    """The doctor stopped the run."""
 
 
 @dataclass

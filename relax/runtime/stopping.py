@@ -21,6 +21,10 @@ class Interrupted(RelaxError):
         self.exit_status = 128 + number
 
 
+class Halted(RelaxError):
+    """The doctor stopped the run."""
+
+
 class Stop:
     def __init__(self) -> None:
         self._requested = asyncio.Event()
