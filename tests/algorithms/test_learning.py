@@ -52,6 +52,13 @@ def test_rl_raises_the_reward(tiny_model, files, options):
     assert max(row["logprob_gap_max"] for row in run.steps) < 1e-3
 
 
+def test_a_second_epoch_is_held_against_the_policy_that_sampled(tiny_model, files):
+    options = SMALL | {"hf_checkpoint": tiny_model, "prompt_data": files["prompts"], "num_rollout": 1}
+    once, twice = (Local(letters, ppo_epochs=epochs, **options).steps[0] for epochs in (1, 2))
+    assert once["clip_fraction"] == 0 < twice["clip_fraction"]
+    assert twice["logprob_gap_max"] < 1e-3
+
+
 def test_the_documented_example_is_the_file_that_runs_and_is_short():
     text = EXAMPLE.read_text()
     assert len(text.splitlines()) < 50

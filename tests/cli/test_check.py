@@ -22,6 +22,11 @@ def job(relax, tiny_model):
     return "job.yaml"
 
 
+def test_runs_of_the_same_second_get_directories_of_their_own(relax, job, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "runs/now-")
+    assert relax.report("check", job)["Run"] != relax.report("check", job)["Run"]
+
+
 def test_it_spells_out_the_data_the_batch_and_the_memory(relax, job, tiny_model):
     sizes = "--rollout-batch-size 5 --n-samples-per-prompt 6 --global-batch-size 10 --num-rollout 7"
     report = relax.report("check", job, *sizes.split(), "--eval-prompt-data", write_rows("held.jsonl", 3))

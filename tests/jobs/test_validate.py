@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from relax.record import Run
 from tests.jobs.hosts import CPU_SCRIPT, SMALL, announced, until
 
 pytestmark = pytest.mark.cluster
@@ -43,6 +44,7 @@ def test_faults_are_named_and_mended_by_the_fix_until_the_job_trains(laptop, tin
     assert reports[-1]["ok"] and reports[-1]["step"] >= 2
     assert laptop.run("relax", "status", reports[-1]["job_id"]).stdout.split()[1] == "STOPPED"
     assert running(laptop) == []
+    assert Run.open(max((laptop.cwd / "runs").iterdir())).status == "interrupted"
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -57,8 +58,9 @@ def job_in(folder, model, judge, *more):
     flags = f"--num-rollout {STEPS} --global-batch-size 8 --lr-decay-style cosine --genrm-model-path judge"
     flags += " --dynamic-sampling-filter-path nonzero_std --max-filtered-groups 8 --rm-max-fault-share 0"
     with Job(model, folder, flags) as job:
+        reward = shutil.copy(REWARDS, folder)
         place = job.arguments.index("--custom-rm-path")
-        job.arguments[place : place + 2] = ["--rm-weights", json.dumps({f"{REWARDS}:breakable": 1, "genrm": 0.5})]
+        job.arguments[place : place + 2] = ["--rm-weights", json.dumps({f"{reward}:breakable": 1, "genrm": 0.5})]
         job.arguments += ["--genrm-url", f"http://me:judge-pw-1@127.0.0.1:{judge.server_port}/v1?key=q-16180339"]
         job.arguments += ["--algorithm-args", '{"api_key": "ak-14142135"}', "--system-prompt", SYSTEM_PROMPT, *more]
         yield job
@@ -94,6 +96,7 @@ def stopped(tiny_model, judge, tmp_path_factory):
             job.ends[way] = status, saved, len(job.steps()), job.log.splitlines()[-1], job.survivors()
             judge.dead = False
             fault.unlink(missing_ok=True)
+        (job.folder / REWARDS.name).write_text(REWARDS.read_text() + "# An edit.\n")
         return job.start(env=environment).finish()
 
 
@@ -117,6 +120,10 @@ def test_a_second_process_is_refused(stopped):
     assert (second.returncode, str(pid) in second.stderr) == (2, True)
 
 
+def test_an_edit_of_the_reward_is_recorded(stopped):
+    assert len(stopped.events("reward_changed")) == stopped.log.count("The reward has changed") == 1
+
+
 def test_the_clock_saves_too(unbroken):
     assert {1, STEPS} <= set(CheckpointStore(unbroken.run_dir).folders())
 
@@ -137,4 +144,4 @@ def test_stored_settings_read_back_as_they_ran(stopped):
         yaml.safe_load((stopped.run_dir / "settings.yaml").read_text()),
     ):
         assert settings["system_prompt"] == SYSTEM_PROMPT
-        assert settings["rm_weights"] == {f"{REWARDS}:breakable": 1, "genrm": 0.5}
+        assert settings["rm_weights"] == {f"{stopped.folder / REWARDS.name}:breakable": 1, "genrm": 0.5}
