@@ -106,7 +106,7 @@ def masked(message: str) -> str:
 
 
 def masked_output(line: str) -> str:
-    """For what a tracker's library says. It may quote a key from a file of its own, so names count there too."""
+    """For text that may quote a key that is not known yet, such as a tracker's output, so names count there too."""
     return masked(_without_secrets("command", line))
 
 

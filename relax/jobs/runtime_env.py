@@ -14,7 +14,7 @@ from relax.errors import UsageError
 from relax.jobs import network, ownership, processes
 from relax.jobs.client import GRACE_VARIABLE
 from relax.jobs.head import Node
-from relax.masking import masked
+from relax.masking import masked_output
 from relax.process import without_proxy
 from relax.record import layout
 
@@ -49,7 +49,7 @@ NOT_UPLOADED = (
 
 def is_secret(name: str, value: str) -> bool:
     """Stricter about names than a recording is: withholding a variable is announced, and a leak is not."""
-    return bool(_SECRET_NAME.search(name) and not _HARMLESS_NAME.search(name)) or masked(value) != value
+    return bool(_SECRET_NAME.search(name) and not _HARMLESS_NAME.search(name)) or masked_output(value) != value
 
 
 def forwarded_variables(named: Iterable[str] = (), *, quiet: bool = False) -> dict[str, str]:

@@ -23,6 +23,9 @@ def build(variables, nodes=(HEAD, WORKER), new_launch=True):
         *[(name, "hush-hush") for name in ("RAY_AUTH_TOKEN", "DB_PASSWORD", "GITHUB_PAT", "my_apikey")],
         ("HF_ENDPOINT", "https://me:hush-hush@mirror.example"),
         ("JUDGE", "https://judge.example/v1?api_key=hush-hush"),
+        ("SERVER_FLAGS", "--tp 2 --api-key hush-flag"),
+        ("HEADERS", "Authorization: Bearer hush-header"),
+        ("DSN", "host=db password=hush-dsn"),
     ],
 )
 def test_a_secret_stays_out_even_if_named(name, value):
