@@ -35,8 +35,8 @@ class Columns:
     def __init__(self, settings: DataSettings, folders: tuple[Path, ...]) -> None:
         self._settings, self._folders, self._input_keys = settings, folders, input_keys(settings)
         self._rewards = settings if isinstance(settings, RewardSettings) else RewardSettings()
-        self._label_keys = (settings.label_key,) if settings.label_key else LABEL_KEYS
-        self._metadata_keys = (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS
+        self._label_keys = label_keys(settings)
+        self._metadata_keys = metadata_keys(settings)
         self._has_reward = isinstance(settings, RewardSettings)
         self._label_reader = self._reader_of_labels()
         self._found_label = self._found_metadata = self.has_extra_info = False
@@ -115,6 +115,14 @@ class Columns:
 def input_keys(settings: DataSettings) -> tuple[str, ...]:
     """ChatLLaMA's files say `user_input`."""
     return ("prompt", "user_input") if settings.input_key == "prompt" else (settings.input_key,)
+
+
+def label_keys(settings: DataSettings) -> tuple[str, ...]:
+    return (settings.label_key,) if settings.label_key else LABEL_KEYS
+
+
+def metadata_keys(settings: DataSettings) -> tuple[str, ...]:
+    return (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS
 
 
 def extras_of(

@@ -89,8 +89,9 @@ def _rows(text: TextIO, above: int, dialect: dict[str, Any]) -> Iterator[tuple[i
 def _is_quoted(text: TextIO, above: int, dialect: dict[str, Any], reading: Reading) -> bool:
     """Stray quotes in TSV may happen to pair up. They show by joining lines of which each is a whole row."""
     try:
-        joined = next((n for n, cells in _rows(text, above, dialect) if any("\n" in cell for cell in cells)), None)
-        for _ in _rows(text, above, dialect):
+        rows = _rows(text, above, dialect)
+        joined = next((n for n, cells in rows if any("\n" in cell for cell in cells)), None)
+        for _ in rows:  # The rest must parse too.
             pass
     except BadRow:
         return False

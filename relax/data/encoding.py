@@ -83,7 +83,9 @@ class PromptEncoder:
         if chat := self.as_chat(prompt, system):
             return self.with_images(self.ids(self.render(chat, tools)), images)
         # Left to itself, a tokenizer adds a BOS to text that has one already, and some add an EOS.
-        ids = self.with_images(self.ids(self.as_text(prompt, tools, system)), images)
+        return self.after_bos(self.with_images(self.ids(self.as_text(prompt, tools, system)), images))
+
+    def after_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.bos else self.bos + ids
 
     def render(self, messages: Messages, tools: Tools = ()) -> str:

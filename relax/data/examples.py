@@ -99,8 +99,7 @@ def _plain(encoder: PromptEncoder, prompt: str, continuation: str, images: tuple
     text = f"{prompt}{continuation}{tokenizer.eos_token or ''}"
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     trained = sum(end > len(prompt) for _, end in encoded["offset_mapping"])
-    tokens = encoder.with_images(encoded["input_ids"], images)
-    tokens = tokens if tokens[:1] == encoder.bos else encoder.bos + tokens
+    tokens = encoder.after_bos(encoder.with_images(encoded["input_ids"], images))
     if not (targets := range(max(1, len(tokens) - trained), len(tokens))):
         raise BadRow("the response has no tokens")
     return _example(tokens, targets, images)
@@ -119,8 +118,7 @@ def to_score(
         ids = encoder.ids(_whole_conversation(encoder.format, chat + _as_replies(continuation), tools))
     elif isinstance(continuation, str):
         text = encoder.as_text(prompt, tools, system) + continuation + (encoder.tokenizer.eos_token or "")
-        ids = encoder.ids(text)
-        ids = ids if ids[:1] == encoder.bos else encoder.bos + ids
+        ids = encoder.after_bos(encoder.ids(text))
     else:
         raise BadRow("a prompt that has been through the chat template must be followed by text, not by messages")
     while len(ids) > 1 and ids[-1] == pad_id:

@@ -5,7 +5,7 @@ from typing import Any
 
 from relax.config.data import DataSettings
 from relax.data.cells import ABSENT, find, is_blank, schema_of
-from relax.data.columns import LABEL_KEYS, METADATA_KEYS
+from relax.data.columns import LABEL_KEYS, metadata_keys
 from relax.data.example_columns import ExampleColumns
 from relax.data.layouts import Layout
 from relax.data.records import Reading
@@ -64,7 +64,7 @@ def _read(part: Part, settings: DataSettings, reading: Reading) -> list[Judged]:
                 responses = [each if isinstance(each, str) else each[-1]["content"] for each in row.label]
                 label = find(record, (settings.label_key,) if settings.label_key else (*LABEL_KEYS, "reference"))
                 reference = None if label is ABSENT or is_blank(label) else in_digits(label)
-                metadata = find(record, (settings.metadata_key,) if settings.metadata_key else METADATA_KEYS)
+                metadata = find(record, metadata_keys(settings))
                 truth = None if schema_of(record) == "pairs" else _truth(record)
                 metadata = metadata if isinstance(metadata, dict) else {}
                 rows.append(Judged(record, row.prompt, responses, reference, truth, metadata, f"{unit} {number}"))

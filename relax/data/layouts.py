@@ -9,7 +9,7 @@ from typing import Any
 
 from relax.config.data import DataSettings
 from relax.data.cells import ABSENT, CHAT_KEYS, COMPLETION_KEYS, find, is_blank, locate, unpacked
-from relax.data.columns import LABEL_KEYS, METADATA_KEYS, Row, input_keys
+from relax.data.columns import LABEL_KEYS, Row, input_keys, label_keys, metadata_keys
 from relax.data.literals import list_of_texts, parsed
 from relax.data.records import Kind
 from relax.errors import BadRow
@@ -32,7 +32,7 @@ class Layout:
     def __init__(self, settings: DataSettings, kind: Kind, examples: bool) -> None:
         self._settings, self._kind, self._examples = settings, kind, examples
         self._prompt_keys = input_keys(settings)
-        self._label_keys = (settings.label_key,) if settings.label_key else LABEL_KEYS
+        self._label_keys = label_keys(settings)
         self._steps: dict[tuple[str, ...], list[Callable[[Record], Record]]] = {}
 
     def standard(self, record: Any) -> Any:
@@ -50,7 +50,7 @@ class Layout:
             texts += [CHAT_KEYS, COMPLETION_KEYS, ("chosen",), ("rejected",), self._label_keys]
             cells = []
         else:
-            cells.append(((settings.metadata_key,) if settings.metadata_key else METADATA_KEYS, _metadata))
+            cells.append((metadata_keys(settings), _metadata))
         cells += [(keys, self._text_or_chat) for keys in texts]
         steps = [_changing(*place, change) for keys, change in cells if (place := locate(names, keys))]
         if locate(names, ("instruction",)) and locate(names, (*self._prompt_keys, *CHAT_KEYS)) in (

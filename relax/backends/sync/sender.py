@@ -145,11 +145,10 @@ def make_sender(
     if own.type == "cuda" and own.index is None:
         own = torch.device("cuda", torch.cuda.current_device())
     host, gpu = this_host(), gpu_uuid(own) if own.type == "cuda" else None
+    nccl = nccl_version()
     served: dict[Transport, list[int]] = {}
     for position, receiver in enumerate(receivers):
-        served.setdefault(choose_transport(settings.weight_sync, receiver, host, gpu, nccl_version()), []).append(
-            position
-        )
+        served.setdefault(choose_transport(settings.weight_sync, receiver, host, gpu, nccl), []).append(position)
 
     def route(transport: Transport, engines: list[Receiver]) -> Route:
         if transport == "memory":
