@@ -16,7 +16,7 @@ import numpy as np
 
 from relax.config.settings import Settings
 from relax.data.rows import Rows
-from relax.rewards.grader import Grader
+from relax.rewards.runner import RewardRunner
 from relax.sample import Sample
 
 REWARDS = {
@@ -45,7 +45,7 @@ def open_rows(count: int) -> None:
         print(f"{count:>9,} rows, {path.stat().st_size / 1e6:3.0f} MB: {seconds:.1f} s, peak memory {peak:.0f} MB")
 
 
-async def seconds_to_score(grader: Grader, count: int, tokens: int) -> float:
+async def seconds_to_score(grader: RewardRunner, count: int, tokens: int) -> float:
     ids = np.arange(tokens, dtype=np.int32)
     arrays = {"tokens": ids, "rollout_log_probs": np.zeros_like(ids, np.float32), "weight_versions": ids * 0}
     response = " ".join(f"w{token % 1000}" for token in ids)
@@ -59,7 +59,7 @@ async def main() -> None:
     for count in (100_000, 1_000_000):
         open_rows(count)
     for name, settings in REWARDS.items():
-        with Grader(settings) as grader:
+        with RewardRunner(settings) as grader:
             small = statistics.median([await seconds_to_score(grader, 32, 16) for _ in range(21)])
             large = await seconds_to_score(grader, 4096, 8000)
         print(f"{name:>12}: 32 x 16 tokens {1000 * small:.1f} ms, 4,096 x 8,000 tokens {large:.2f} s")

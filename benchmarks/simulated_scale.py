@@ -24,18 +24,18 @@ from benchmarks.harness import MODEL, WORKLOADS, print_table
 from relax.backends.protocols import Completion, Request
 from relax.config.settings import Settings
 from relax.jobs.connection import connect
-from relax.preflight.task import Task
 from relax.process import prepare_process
 from relax.record import Recorder
+from relax.rollout.scheduler import RolloutScheduler
 from relax.rollout.sources import Sources
-from relax.rollout.supply import Supply
-from relax.runtime.journal import Journal
-from relax.runtime.loop import Loop
-from relax.runtime.placement import KEEP_FREED_MEMORY
-from relax.runtime.router import Roster
-from relax.runtime.serving import Fronts
-from relax.sample import Batch, Lesson, Sample
+from relax.runtime.ray.placement import KEEP_FREED_MEMORY
+from relax.runtime.ray.router import Roster
+from relax.runtime.ray.serving import Fronts
+from relax.sample import Batch, Sample, TrainResult
 from relax.tasks import in_background
+from relax.training.loop import Loop
+from relax.training.step_logger import StepLogger
+from relax.training.task import Task
 
 GROUP = 8
 
@@ -49,8 +49,10 @@ class Simulated:
 
         return ray.put([[completion(seed, r.sampling.max_new_tokens) for seed in r.seeds] for r in requests])
 
-    def train(self, batch: Batch, step: int, kl_scale: float) -> Lesson:
-        return Lesson(dict.fromkeys(("nan_count", "inf_count", "entropy_mean", "grad_norm"), 0), [0.0] * len(batch))
+    def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
+        return TrainResult(
+            dict.fromkeys(("nan_count", "inf_count", "entropy_mean", "grad_norm"), 0), [0.0] * len(batch)
+        )
 
 
 async def score(samples: list[Sample]) -> None:
@@ -89,19 +91,19 @@ async def run(
         if version % 100 == 0:
             memory[version] = own_memory_mb()
 
-    async def train(batch: Batch, step: int, kl_scale: float) -> Lesson:
+    async def train(batch: Batch, step: int, kl_scale: float) -> TrainResult:
         return await fronts.call("trainer", "train", [actor], [ray.put(batch)], step, kl_scale)
 
     episodes = task.training_episodes(fronts.generate)
     with tempfile.TemporaryDirectory() as folder, Recorder(folder) as recorder:
         parts: list[Any] = [
             SimpleNamespace(settings=settings, held_out={}),
-            Sources(settings, Supply(settings, task.training_prompts(), episodes, score), None),
+            Sources(settings, RolloutScheduler(settings, task.training_prompts(), episodes, score), None),
             SimpleNamespace(train=train),
             SimpleNamespace(publishing=publishing),
             SimpleNamespace(peak_memory=nothing),
             SimpleNamespace(begin=nothing, finish=nothing, trainer_free=nothing),
-            Journal(settings, recorder, 0, "float32"),
+            StepLogger(settings, recorder, 0, "float32"),
         ]
         await Loop(*parts, nothing, asyncio.Event()).run()
     return median(np.diff(ends)), memory

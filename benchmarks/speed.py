@@ -22,7 +22,7 @@ from relax.backends.sglang.check import check_sglang
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.preflight.memory import parameter_count
-from relax.runtime.placement import KEEP_FREED_MEMORY
+from relax.runtime.ray.placement import KEEP_FREED_MEMORY
 
 OPTIMIZER_SECONDS = 0.3
 

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from relax.backends.models import model_folder, quiet_transformers
-from relax.backends.sync import Parcel, describe_receiver, make_sender
+from relax.backends.sync import WeightBucket, describe_receiver, make_sender
 from relax.config.placement import PlacementSettings
 
 
@@ -27,8 +27,8 @@ def weights(model: str) -> dict[str, torch.Tensor]:
     return {name: parameter.detach() for name, parameter in loaded.named_parameters()}
 
 
-def load(model: str, parcel: Parcel) -> None:
-    for name, tensor in parcel.tensors("cpu"):
+def load(model: str, bucket: WeightBucket) -> None:
+    for name, tensor in bucket.tensors("cpu"):
         weights(model)[name].copy_(tensor)
 
 

@@ -20,6 +20,10 @@ class Diverged(RelaxError):
     """The weights are of no use any more, so they are not saved."""
 
 
+class TrainerLost(RelaxError):
+    """A trainer rank is dead or stuck. The run can go on from its last checkpoint."""
+
+
 class IncompleteWeights(RelaxError):
     """An engine lacks a tensor after a sync. Another engine would lack it too."""
 

@@ -1,13 +1,14 @@
 """Set-up that the command and the actors share."""
 
+import contextlib
 import gc
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from relax.masking import masked
+from relax.masking import MaskedStream, masked
 
 
 def collect_less_often() -> None:
@@ -23,12 +24,38 @@ class _Stderr:
         sys.stderr.flush()
 
 
-def prepare_process() -> None:
-    """Sends the messages of the `relax` loggers to stderr, as plain lines."""
+def _log_to_stderr() -> None:
     logger = logging.getLogger("relax")
     logger.handlers, logger.propagate = [logging.StreamHandler(_Stderr())], False
     logger.setLevel(logging.INFO)
+
+
+def prepare_process() -> None:
+    """For a process of our own. Sends the messages of the `relax` loggers to stderr, as plain lines."""
+    _log_to_stderr()
     collect_less_often()
+
+
+@contextlib.contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """For a call from the user's program. If that has given the `relax` logger a handler or a level, it keeps them."""
+    logger = logging.getLogger("relax")
+    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
+    if not handlers:
+        _log_to_stderr()
+        logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def masked_streams(stdout: bool = True) -> Iterator[None]:
+    masked_stdout = MaskedStream(sys.stdout) if stdout else sys.stdout
+    with contextlib.redirect_stderr(MaskedStream(sys.stderr)), contextlib.redirect_stdout(masked_stdout):
+        yield
 
 
 def use_transformers_without_torch() -> None:

@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -13,6 +14,16 @@ SECONDS_BETWEEN_LINES = 15.0
 SECONDS_BETWEEN_DRAWS = 0.1
 _bars: list[Any] = []
 """The display, while there is one. Work within other work adds its bar to it."""
+_allowed = ContextVar("bars are allowed", default=True)
+
+
+@contextlib.contextmanager
+def without_bars() -> Iterator[None]:
+    token = _allowed.set(False)
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
 
 
 @contextlib.contextmanager
@@ -21,8 +32,7 @@ def progress(title: str, total: int | None = None, *, logged: bool = True) -> It
 
     `logged` is false for work that logs lines of its own.
     """
-    terminal = _bars or sys.stderr.isatty()  # Before rich 15, the stderr that a bar puts in place denies being one.
-    with _bar(title, total) if terminal else contextlib.nullcontext() as draw:
+    with _bar(title, total) if _allowed.get() and sys.stderr.isatty() else contextlib.nullcontext() as draw:
         pause = SECONDS_BETWEEN_DRAWS if draw else SECONDS_BETWEEN_LINES
         due = time.monotonic() + (0 if draw else pause)
 

@@ -144,7 +144,7 @@ Batch: TypeAlias = list[Trajectory]
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainResult:
     """What a step's training did."""
 
     metrics: dict[str, Any]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ async def in_background(function: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.wrap_future(future)
 
 
-async def unless(interruption: Awaitable[Any], work: Awaitable[T]) -> T:
+async def race(interruption: Awaitable[Any], work: Awaitable[T]) -> T:
     """The result of `work`, unless `interruption`, which ends only by raising, does so first."""
     tasks = [asyncio.ensure_future(work), asyncio.ensure_future(interruption)]
     try:
@@ -44,22 +44,34 @@ async def cancel(*tasks: "asyncio.Future[Any]") -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def all_of(*calls: Awaitable[Any]) -> list[Any]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
+@contextlib.asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup that raises its first failure as it is, and not in an ExceptionGroup."""
     try:
-        return await asyncio.gather(*tasks)
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+@contextlib.contextmanager
+def outside_event_loop() -> Iterator[None]:
+    """Hides this thread's running loop, such as a notebook's, so that blocking code may run a loop of its own."""
+    running = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
     finally:
-        await cancel(*tasks)
+        asyncio._set_running_loop(running)
 
 
-async def briefly(call: Awaitable[Any], seconds: float) -> None:
-    """For a courtesy to a process that may be gone."""
+async def best_effort(call: Awaitable[Any], seconds: float) -> None:
+    """Ignores errors and a time-out, since the process that is called may have exited."""
     with contextlib.suppress(Exception):
         await asyncio.wait_for(call, seconds)
 
 
-async def call_users(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+async def call_user_fn(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """A user's function, async or not. A plain one gets a thread, since it may block or run a loop of its own."""
     call = partial(function, *arguments, **keywords)
     try:

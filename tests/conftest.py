@@ -1,14 +1,15 @@
+import collections
+import contextlib
 import logging
 
 import pytest
+from hypothesis import settings
 
 from relax.process import collect_less_often
 
 collect_less_often()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run the rest of the tests that start clusters")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
@@ -18,8 +19,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
-        pytest.skip("pass --thorough")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -51,3 +50,21 @@ def _restore_logging():
     yield
     logger.handlers, logger.propagate = before[:2]
     logger.setLevel(before[2])
+
+
+@pytest.fixture
+def may_refuse():
+    """For a fuzz test: a block that may raise this error. Some of the inputs must get through it, and some not."""
+    refused = collections.defaultdict(set)
+
+    @contextlib.contextmanager
+    def block(error, name=""):
+        try:
+            yield
+        except error:
+            refused[name].add(True)
+        else:
+            refused[name].add(False)
+
+    yield block
+    assert refused and all(seen == {True, False} for seen in refused.values()), refused

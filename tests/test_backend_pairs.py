@@ -2,13 +2,12 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests import forked
 from tests.backends.sglang.helpers import require_sglang
 from tests.tiny import save_tiny_model
 
@@ -23,16 +22,16 @@ def letters(args, sample, **kwargs):
 MOE = {"model_type": "qwen3_moe", "tie_word_embeddings": False}
 PAIRS = {
     "megatron-tp2-sglang": ({}, "--train-backend megatron --tensor-model-parallel-size 2 --rollout-backend sglang"),
-    "torch-sglang-replay": (MOE, "--rollout-backend sglang --use-rollout-routing-replay --weight-sync collective"),
+    "torch-sglang-replay": (
+        MOE,
+        "--rollout-backend sglang --use-rollout-routing-replay --weight-sync collective --in-process",
+    ),
     "megatron-pp2-torch": ({"model_type": "qwen2"}, "--train-backend megatron --pipeline-model-parallel-size 2"),
 }
-MAIN, *OTHERS = PAIRS
 
 
 def relax(folder, arguments):
-    result = subprocess.run(
-        [sys.executable, "-m", "relax", *arguments.split()], cwd=folder, capture_output=True, text=True
-    )
+    result = forked.relax(*arguments.split(), cwd=folder)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -64,7 +63,7 @@ def drift_per_step(folder):
     return (after - before).abs().mean().item() / STEPS
 
 
-@pytest.mark.parametrize("pair", [MAIN, *(pytest.param(pair, marks=pytest.mark.thorough) for pair in OTHERS)])
+@pytest.mark.parametrize("pair", PAIRS)
 def test_the_engine_samples_from_the_trainers_weights(tmp_path, monkeypatch, pair):
     if "sglang" in pair:
         require_sglang()

@@ -1,6 +1,5 @@
 """Our own parsers give a result or a clear refusal for any text. Data files are fuzzed in tests/data."""
 
-import contextlib
 import json
 
 from hypothesis import HealthCheck, example, given, settings
@@ -20,7 +19,7 @@ from relax.logs.triage import triage
 from relax.rewards.judge.verdicts import Reply, from_text
 from tests.tiny import picture
 
-fuzz = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+fuzz = settings(suppress_health_check=list(HealthCheck))
 
 
 def soup(pieces):
@@ -46,12 +45,16 @@ CALLS = '<tool_call>~</tool_call>~{"name": "f"~, "arguments": ~{~}~[~"~NaN~<func
 CALLS += '~)~<function_calls>~[TOOL_CALLS]~f[ARGS]~<|tool_call>call:f~<|"|>~<invoke name="f">~1e999~<arg_key>~\\'
 
 
+CALL = {"name": "f", "arguments": {"a": 1}}
+
+
 @fuzz
 @given(soup(CALLS))
 def test_tool_calls(text):
     content, calls = read_calls(text, [{"name": "f", "parameters": {"properties": {"a": []}}}], SYNTAXES, THINK)
     assert isinstance(content, str) and all(isinstance(call["arguments"], dict) for call in filter(None, calls))
     json.dumps(calls, allow_nan=False)
+    assert read_calls(HERMES.write([CALL]) + text, [], SYNTAXES, THINK)[1][:1] == [CALL] or "</think>" in text
 
 
 TAGS = soup('<tool_call>~</tool_call>~<think>~</think>~{"name": "g"}~"~\\')
@@ -87,12 +90,14 @@ YAML += "~actor_config: ~model: ~1e-6~\n~\n  ~- ~{~}~[~]~,~&a ~*a~<<: ~!!set ~!!
 
 @fuzz
 @given(soup(YAML))
-def test_settings_files(tmp_path, text):
+@example("rl:\n  lr: 1e-6")
+@example("lr: 1e-6")
+def test_settings_files(tmp_path, may_refuse, text):
     (file := tmp_path / "a.yaml").write_text(text)
-    with contextlib.suppress(UsageError):
+    with may_refuse(UsageError, "stages"):
         assert read_pipeline(file).stages
     (parser := Parser("relax", "", "")).add_argument("config")
-    with contextlib.suppress(UsageError):
+    with may_refuse(UsageError, "settings"):
         assert parse_settings([str(file)], parser, Settings)[0].lr >= 0
 
 
@@ -102,19 +107,20 @@ COLUMNS = st.sampled_from(["prompt", "messages", "completion", "chosen", "reject
 
 @fuzz
 @given(st.dictionaries(COLUMNS, CELLS | st.lists(CELLS, max_size=2), min_size=1))
-def test_rows_of_examples(tmp_path, row):
+@example({"prompt": "user", "completion": "human"})
+def test_rows_of_examples(tmp_path, may_refuse, row):
     (file := tmp_path / "a.jsonl").write_text(json.dumps(row))
-    with contextlib.suppress(UsageError):
+    with may_refuse(UsageError, "examples"):
         assert Rows(str(file), Settings(), ("pairs", "scores", "demonstrations"))[0].label
-    with contextlib.suppress(UsageError):
+    with may_refuse(UsageError, "judged"):
         assert all(isinstance(response, str) for response in read_judged(str(file), Settings())[0].responses)
 
 
 @fuzz
 @given(st.sampled_from(images.FORMATS), st.floats(0, 1), st.integers(0, 8), st.binary(max_size=6))
-def test_images(kind, where, removed, inserted):
+def test_images(may_refuse, kind, where, removed, inserted):
     file = bytearray(picture("red", (9, 6), kind))
     start = int(where * len(file))
     file[start : start + removed] = inserted
-    with contextlib.suppress(BadRow):
+    with may_refuse(BadRow):
         assert images.open_image(bytes(file)).mode == "RGB"

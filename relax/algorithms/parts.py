@@ -35,7 +35,7 @@ KEY_MAP = {
 
 
 def part(settings: Settings, kind: str) -> Callable[..., Any]:
-    chosen = getattr(settings, kind) or getattr(settings.declared, kind)
+    chosen = getattr(settings, kind) or getattr(settings.algorithm_spec, kind)
     if callable(chosen):
         return chosen
     if is_path(chosen):
@@ -61,7 +61,7 @@ def keys_read(function: Callable[..., Any], settings: Settings) -> dict[str, str
 
 def loss_keys(settings: Settings) -> set[str]:
     """What a loss can read in a run with these settings."""
-    algorithm = settings.declared
+    algorithm = settings.algorithm_spec
     keys = {"outputs", "weights", "sequence", "mask", "config"}
     keys |= {"scores"} if algorithm.trains_scorer else {"log_probs", "old_log_probs", "entropy"}
     keys |= {"rollout_log_probs"} if algorithm.use_rollout else set()

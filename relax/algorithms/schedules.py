@@ -18,7 +18,7 @@ def learning_rate(settings: OptimizerSettings, update: int, total: int) -> float
 
 def learning_rates(settings: Settings, step: int) -> list[float]:
     """For each update of a step. The SFT warm-up and what follows it each go through the whole schedule."""
-    phase, switch = settings.at(step), settings.sft_warmup_steps
+    phase, switch = settings.for_step(step), settings.sft_warmup_steps
     done, steps = (step - 1, switch) if step <= switch else (step - 1 - switch, settings.num_rollout - switch)
     count = phase.updates_per_step
     return [learning_rate(phase, done * count + number, steps * count) for number in range(count)]

@@ -134,10 +134,10 @@ def of_examples(batch: Batch, outputs: list[Floats], settings: Settings) -> dict
     """How many pairs are ranked rightly. A tie counts as half."""
     if "scores" in batch[0].fields:
         margins = _ranked_margins(batch, np.concatenate(outputs))
-    elif settings.declared.schemas[0] == "pairs":
+    elif settings.algorithm_spec.schemas[0] == "pairs":
         each = [(x - t.fields.get("ref_log_probs", 0)).sum() for t, x in zip(batch, outputs, strict=True)]
         sums = np.bincount(sample_numbers(batch), each)
-        margins = (sums[::2] - sums[1::2]) * (1 if settings.declared.trains_scorer else settings.dpo_beta)
+        margins = (sums[::2] - sums[1::2]) * (1 if settings.algorithm_spec.trains_scorer else settings.dpo_beta)
     else:
         return {}
     if not len(margins):

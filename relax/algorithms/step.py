@@ -16,7 +16,7 @@ from relax.algorithms.schedules import learning_rates
 from relax.algorithms.updates import plan_updates, with_field
 from relax.config.settings import Settings
 from relax.errors import RelaxError
-from relax.sample import Batch, Lesson
+from relax.sample import Batch, TrainResult
 
 if TYPE_CHECKING:
     from relax.backends.protocols import Trainer
@@ -26,17 +26,17 @@ Metrics = dict[str, Any]
 
 def train_step(
     trainer: Trainer, batch: Batch, settings: Settings, step: int, kl_scale: float = 1.0, critic: Trainer | None = None
-) -> Lesson:
-    rates, settings = learning_rates(settings, step), settings.at(step)
-    if not settings.declared.use_rollout:
-        return Lesson(_learn_from_examples(trainer, batch, settings, rates), [0.0] * len(batch))
+) -> TrainResult:
+    rates, settings = learning_rates(settings, step), settings.for_step(step)
+    if not settings.algorithm_spec.use_rollout:
+        return TrainResult(_learn_from_examples(trainer, batch, settings, rates), [0.0] * len(batch))
     own, metrics = _prepared(trainer, critic, [t for t in batch if not t.is_example], settings, kl_scale)
     if critic:
         metrics |= _train_critic(critic, own, settings, step)
     if not critic or step > settings.sft_warmup_steps + settings.num_critic_only_steps:
         metrics |= _train_policy(trainer, own, [t for t in batch if t.is_example], settings, kl_scale, rates)
     advantages = iter([float(np.mean(t.fields.get("advantages", 0))) for t in own])
-    return Lesson(metrics, [0.0 if t.is_example else next(advantages) for t in batch])
+    return TrainResult(metrics, [0.0 if t.is_example else next(advantages) for t in batch])
 
 
 def _prepared(
@@ -59,7 +59,7 @@ def _prepared(
         batch = with_field(batch, "kl_penalty", [coef * estimate(gap).numpy() for gap in gaps])
     if critic:
         batch = [with_returns(t, settings) for t in with_field(batch, "values", critic.log_probs(batch))]
-    if settings.declared.use_advantage:
+    if settings.algorithm_spec.use_advantage:
         function = parts.part(settings, "advantage_fn")
         advantages = parts.call(function, settings, {"batch": batch})
         try:
@@ -76,7 +76,12 @@ def _prepared(
 def _with_a_gradient(update: Batch, settings: Settings) -> Batch:
     """One trajectory always stays, so that Adam takes its step and the engine's log-probs are still checked."""
     proportional = parts.part(settings, "policy_loss") in IN_PROPORTION_TO_THE_ADVANTAGE
-    if not proportional or settings.use_kl_loss or settings.entropy_coef or not settings.declared.can_balance_batch:
+    if (
+        not proportional
+        or settings.use_kl_loss
+        or settings.entropy_coef
+        or not settings.algorithm_spec.can_balance_batch
+    ):
         return update
     kept = [t for t in update if t.is_example or t.fields["advantages"].any()]
     return kept if any(not t.is_example for t in kept) or update[0].is_example else update[:1] + kept
@@ -106,9 +111,8 @@ def _train_policy(
 
 
 def _train_critic(critic: Trainer, batch: Batch, settings: Settings, step: int) -> Metrics:
-    lr = settings.lr if settings.critic_lr is None else settings.critic_lr
-    rates = learning_rates(settings.model_copy(update={"lr": lr}), step)
-    objective = Objective(settings.for_scorer("").model_copy(update={"policy_loss": "value"}))
+    own = settings.for_critic()
+    rates, objective = learning_rates(own, step), Objective(own)
     planned = plan_updates(batch, [], settings)
     for _ in range(settings.ppo_epochs):
         updates = [critic.update(part, objective, rate) for part, rate in zip(planned, rates, strict=False)]
@@ -131,7 +135,7 @@ def _learn_from_examples(trainer: Trainer, batch: Batch, settings: Settings, rat
 
 def assess(trainer: Trainer, batch: Batch, settings: Settings) -> Metrics:
     """The loss on held-out examples, and how many of their pairs the model ranks rightly."""
-    settings = settings.model_copy(update={"global_batch_size": None, "entropy_coef": 0.0})
+    settings = settings.replace(global_batch_size=None, entropy_coef=0.0)
     (batch,) = plan_updates(_with_reference(trainer, batch, settings), [], settings)
     outputs = trainer.log_probs(batch)
     joined = torch.from_numpy(np.concatenate(outputs))

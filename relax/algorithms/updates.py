@@ -33,7 +33,7 @@ def with_weights(batch: Batch, settings: Settings, total: float = 1.0) -> Batch:
 
 def _cut(batch: Batch, settings: Settings, count: int) -> list[Batch]:
     """No sample is parted, nor a group that the algorithm needs whole."""
-    whole = not settings.declared.can_balance_batch
+    whole = not settings.algorithm_spec.can_balance_batch
     keys = [t.group for t in batch] if whole else sample_numbers(batch)
     units = [[batch[index] for index in indices] for indices in members(keys)] if batch else []
     if whole:

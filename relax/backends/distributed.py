@@ -11,7 +11,7 @@ import torch.distributed as dist
 from relax.backends.protocols import Rank
 
 
-def meet(rank: Rank, minutes: int, backend: str) -> None:
+def init_distributed(rank: Rank, minutes: int, backend: str) -> None:
     """A process's second model, such as the critic, finds that done."""
     if not dist.is_initialized():
         timeout = timedelta(minutes=minutes)

@@ -13,7 +13,7 @@ from relax.backends.devices import peak_memory_gb
 from relax.backends.factory import make_trainer
 from relax.backends.protocols import Rank
 from relax.config.settings import Settings
-from relax.sample import Batch, Lesson
+from relax.sample import Batch, TrainResult
 
 
 class Learner:
@@ -21,11 +21,10 @@ class Learner:
         self._settings, self._rank = settings, rank
         self.policy, self.critic = make_trainer(settings, rank), None
         self._by_folder = {".": self.policy}
-        if settings.declared.use_critic:
-            scorer = settings.for_scorer(settings.critic_load or settings.hf_checkpoint)
-            self.critic = self._by_folder["critic"] = make_trainer(scorer, rank)
+        if settings.algorithm_spec.use_critic:
+            self.critic = self._by_folder["critic"] = make_trainer(settings.for_critic(), rank)
 
-    def train(self, batch: Batch, step: int, kl_scale: float = 1.0) -> Lesson:
+    def train(self, batch: Batch, step: int, kl_scale: float = 1.0) -> TrainResult:
         started = time.perf_counter()
         with self._traced(step) if self._settings.profiles(step) else contextlib.nullcontext():
             lesson = train_step(self.policy, batch, self._settings, step, kl_scale, self.critic)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from relax.algorithms.interface import Loss
-    from relax.backends.sync import Parcel
+    from relax.backends.sync import WeightBucket
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Engine(Protocol):
         """Lets running requests finish, and holds new ones until `finish_update`. May be called twice."""
         ...
 
-    async def load_weights(self, parcel: Parcel) -> None: ...
+    async def load_weights(self, bucket: WeightBucket) -> None: ...
 
     async def finish_update(self, version: int) -> None:
         """Drops whatever was computed with the old weights, and serves again. Raises IncompleteWeights."""

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib.util
+import inspect
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from relax.config.episodes import DRIVERS
 from relax.config.settings import Settings
-from relax.importing import is_path
+from relax.importing import GIVEN, given, is_path
 
 _OF_THE_REWARD = {
     *("rm_type", "custom_rm_path", "rm_weights", "reward_key", "rm_format_regex", "rm_url", "reward_model"),
@@ -25,7 +26,9 @@ _OF_THE_EVALUATION = {
 def _code(path: str) -> str:
     """The function's name, and the text of the file that holds it. The file may move."""
     where, _, name = path.rpartition(":" if ":" in path else ".")
-    with contextlib.suppress(ImportError, ValueError, OSError):
+    with contextlib.suppress(ImportError, ValueError, OSError, TypeError):
+        if path.startswith(GIVEN):
+            return f"{name} {inspect.getsource(given(path))}"
         file = Path(where).expanduser() if where.endswith(".py") else Path(where.replace(".", "/") + ".py")
         if not file.is_file() and (spec := importlib.util.find_spec(where.partition(".")[0])) and spec.origin:
             file = Path(spec.origin).parent.parent / file if spec.submodule_search_locations else Path(spec.origin)

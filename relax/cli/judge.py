@@ -80,18 +80,23 @@ def _template(rows: list[Judged], settings: Settings, file: str) -> str:
 
 
 async def _verdicts(rows: list[Judged], settings: Settings, template: str) -> Verdicts:
-    from relax.backends.graders import check_grading, in_this_process
+    from relax.backends.reward_models import LocalRewardModels, check_reward_models
     from relax.preflight.environment import local_gpus
     from relax.rewards.served import make_judge
 
-    check_grading(settings)
+    check_reward_models(settings)
     verdicts: Verdicts = []
-    async with in_this_process(settings, min(local_gpus(), settings.genrm_num_gpus_per_engine)) as reach:
-        judging = make_judge(settings, reach)
+    gpus = min(local_gpus(), settings.genrm_num_gpus_per_engine)
+    models = LocalRewardModels(settings, {} if settings.genrm_url else {"genrm": gpus})
+    try:
+        models.load()
+        judging = make_judge(settings, models.call)
         with progress("Rows judged", len(rows)) as reached:
             for start in range(0, len(rows), ROWS_A_CALL):
                 verdicts += await verdicts_on(judging, rows[start : start + ROWS_A_CALL], template)
                 reached(len(verdicts))
+    finally:
+        await models.close()
     return verdicts
 
 

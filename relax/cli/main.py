@@ -1,6 +1,5 @@
 """Dispatches to a command. Only that command's module is imported, so the light ones start at once."""
 
-import contextlib
 import importlib
 import os
 import sys
@@ -9,8 +8,9 @@ from collections.abc import Sequence
 
 from relax import __version__
 from relax.errors import RelaxError, UsageError, suggestion
-from relax.masking import MaskedStream, masked
-from relax.process import prepare_process
+from relax.importing import forget_files
+from relax.masking import masked
+from relax.process import masked_streams, prepare_process
 
 # Command: (module in relax.cli, summary). The module has a function of the command's name, from arguments to status.
 COMMANDS = {
@@ -59,6 +59,7 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}.{suggestion(name, COMMANDS)} See relax --help.")
     prepare_process()
+    forget_files()
     module = importlib.import_module(f"relax.cli.{COMMANDS[name][0]}")
     status: int = getattr(module, name)(arguments)
     sys.stdout.flush()
@@ -67,10 +68,7 @@ def _dispatch(name: str, arguments: list[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stderr(MaskedStream(sys.stderr)))
-        if words[:1] and words[0] in PRINT_MESSAGES:
-            stack.enter_context(contextlib.redirect_stdout(MaskedStream(sys.stdout)))
+    with masked_streams(stdout=bool(words) and words[0] in PRINT_MESSAGES):
         sys.excepthook = lambda _, error, __: print(masked("".join(traceback.format_exception(error))), file=sys.stderr)
         return _run(words)
 

@@ -1,7 +1,6 @@
 """`relax eval` and `relax export`."""
 
 import asyncio
-import contextlib
 import json
 import logging
 import tempfile
@@ -89,13 +88,13 @@ def eval(argv: list[str]) -> int:
         if not settings.eval_prompt_data:
             if not settings.prompt_data:
                 raise UsageError("there is nothing to score. Give a file of prompts as --eval-prompt-data.")
-            settings = settings.model_copy(update={"eval_prompt_data": _named(settings.prompt_data)})
+            settings = settings.replace(eval_prompt_data=_named(settings.prompt_data))
         if (
-            not (settings.declared.use_rollout or settings.declared.trains_scorer)
+            not (settings.algorithm_spec.use_rollout or settings.algorithm_spec.trains_scorer)
             and settings.for_evaluation().reward_terms()
         ):
-            settings = settings.model_copy(update={"algorithm": "grpo"})
-        metrics = asyncio.run((_score if settings.declared.use_rollout else _assess)(settings))
+            settings = settings.replace(algorithm="grpo")
+        metrics = asyncio.run(_score(settings))
 
     from relax.rollout.evaluation import describe
 
@@ -106,46 +105,13 @@ def eval(argv: list[str]) -> int:
 
 
 async def _score(settings: Settings) -> dict[str, float]:
-    from relax.backends.factory import make_engine
-    from relax.backends.graders import check_grading, in_this_process
-    from relax.preflight.environment import local_gpus
-    from relax.preflight.features import check_episodes
-    from relax.preflight.task import Task
-    from relax.rewards.check import check_reward
-    from relax.rewards.grader import Grader
-    from relax.rewards.served import served_rewards
-    from relax.rollout.evaluation import evaluate
-    from relax.rollout.openai_api import Desk
+    from relax.preflight.checks import check_evaluation
+    from relax.runtime.local import LocalRuntime
+    from relax.training.wiring import evaluator
 
-    task, desk = Task.of(settings), Desk()
-    sets = task.held_out_prompts()
-    check_episodes(settings)
-    check_grading(settings)
-    for name, prompts in sets.items():
-        check_reward(settings.for_evaluation(), prompts.first())
-        logger.info("%s: %s", name, prompts.summary())
-    gpus = min(local_gpus(), settings.rollout_num_gpus_per_engine)
-    async with contextlib.AsyncExitStack() as stack:
-        engine = make_engine(settings, gpus)
-        stack.push_async_callback(engine.close)
-        if settings.has_agent:
-            from relax.runtime.agent_route import without_a_cluster
-
-            await stack.enter_async_context(without_a_cluster(desk))
-        served = served_rewards(settings, await stack.enter_async_context(in_this_process(settings, min(gpus, 1))))
-        grader = stack.enter_context(Grader(settings.for_evaluation(), served))
-        return await evaluate(sets, task.held_out_episodes(engine.generate, desk), grader.score, settings)
-
-
-async def _assess(settings: Settings) -> dict[str, float]:
-    from relax.backends.learner import Learner
-    from relax.backends.protocols import Rank
-    from relax.preflight.algorithm import fitted_to
-    from relax.preflight.environment import local_gpus
-    from relax.preflight.task import Task
-    from relax.rollout.evaluation import evaluate_examples
-
-    sets = Task.of(settings).held_out_prompts()
-    settings = fitted_to(settings.model_copy(update={"train_backend": "torch"}), next(iter(sets.values())))
-    learner = Learner(settings, Rank(device="cuda" if local_gpus() else "cpu"))
-    return await evaluate_examples(sets, lambda batch: asyncio.to_thread(learner.assess, batch))
+    task, sets, layout = check_evaluation(settings)
+    runtime = LocalRuntime(task.settings, layout)
+    async with runtime.opened():
+        with evaluator(task.settings, task, sets, runtime) as evaluate:
+            await runtime.start()
+            return await evaluate()

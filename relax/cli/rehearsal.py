@@ -39,8 +39,8 @@ def rehearse(argv: list[str]) -> int:
         tempfile.TemporaryDirectory(prefix="relax-rehearsal-") as scratch,
     ):
         from relax.jobs.processes import exit_on_sigterm
-        from relax.preflight.plan import format_report
         from relax.rehearsal import Rehearsal
+        from relax.training.plan import format_report
 
         exit_on_sigterm()
         if options.keep_files:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from relax.backends import models
-from relax.cli.training import run_training
+from relax.cli.training import run_and_report
 from relax.config.flags import Entries, Parser, parse_settings
 from relax.config.pipeline import ALGORITHMS, Pipeline, read_pipeline
 from relax.config.settings import Settings
@@ -47,9 +47,9 @@ def rlhf(argv: list[str]) -> int:
     if not (options.run_dir or options.check or options.print_config):
         parser.error("--run-dir is needed")
     stages = _Stages(pipeline, flags, (options.run_dir or Path("runs/rlhf")).expanduser().absolute())
+    for stage in wanted:  # A bad flag or setting is reported before anything that is missing.
+        stages.given(stage)
     if options.print_config:
-        for stage in wanted:
-            stages.given(stage)
         plain = {stage: {name: value for name, (value, _) in pipeline.stages[stage].items()} for stage in wanted}
         print(yaml.safe_dump(plain, sort_keys=False), end="")
         return 0
@@ -57,7 +57,7 @@ def rlhf(argv: list[str]) -> int:
         stages.check(stage, wanted, show=options.check)
     for stage in [] if options.check else wanted:
         logger.info("Stage %s", stage)
-        print(f"{stage} model: {run_training(stages.settings(stage))}", flush=True)
+        print(f"{stage} model: {run_and_report(stages.settings(stage))}", flush=True)
     return 0
 
 
@@ -86,20 +86,21 @@ class _Stages:
         }
         if stage == "rl" and not before_the_others:
             ours["hf_checkpoint"] = self._model_of("actor") or s.hf_checkpoint
-        if s.declared.use_critic and s.reward_model and not s.critic_load:
+        if s.algorithm_spec.use_critic and s.reward_model and not s.critic_load:
             vocabularies = [self._tokenizer(s, name).get_vocab() for name in (s.hf_checkpoint, s.reward_model)]
             ours["critic_load"] = s.reward_model if vocabularies[0] == vocabularies[1] else None
         if before_the_others and not s.reward_terms():
             ours |= {"rm_type": "format"}
         roles = {"actor"} if stage != "rl" else s.resource.keys() - ({"reward_model"} if before_the_others else set())
         ours["resource"] = {role: size for role, size in s.resource.items() if role in roles}
-        return Settings(**{name: getattr(s, name) for name in s.model_fields_set} | ours)
+        return s.replace(**ours)
 
     def _tokenizer(self, settings: Settings, name: str) -> Any:
         return models.load_tokenizer(name, settings.trust_remote_code)
 
     def check(self, stage: str, wanted: list[str], show: bool) -> None:
-        from relax.preflight.plan import format_report, preflight
+        from relax.preflight.checks import preflight
+        from relax.training.plan import format_report
 
         early = stage == "rl" and len(wanted) > 1
         try:

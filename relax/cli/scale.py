@@ -21,7 +21,10 @@ def scale(argv: list[str]) -> int:
     parser.add_argument("run", metavar="RUN", type=Path, help="The run directory.")
     parser.add_argument("engines", metavar="ENGINES", type=int, help="How many engines the run should have.")
     arguments = parser.parse_args(argv)
-    if (status := Run.open(arguments.run).status) != "running":
+    run = Run.open(arguments.run)
+    if run.settings.get("in_process"):
+        raise UsageError(f"{arguments.run} runs with --in-process, which has one engine. Resume it without that flag.")
+    if (status := run.status) != "running":
         raise UsageError(f"{arguments.run} is not running: its status is {status}.")
     request_engines(arguments.run, arguments.engines)
     logger.info("Asked for %d engines. The job's log shows the answer.", arguments.engines)

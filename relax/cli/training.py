@@ -22,7 +22,7 @@ from relax.preflight.script import CAPTURE_VARIABLE, is_script, read_script
 from relax.process import use_transformers_without_torch
 
 if TYPE_CHECKING:
-    from relax.preflight.plan import Plan
+    from relax.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +75,9 @@ def checked_job(
     with contextlib.chdir(submission.folder) if submission else contextlib.nullcontext():
         settings = read_settings(words, parser)
 
-        from relax.preflight.plan import preflight
+        from relax.preflight.checks import preflight
         from relax.preflight.stand_ins import shipped_config, stand_in_task
-        from relax.preflight.task import NoModel
+        from relax.training.task import NoModel
 
         if submission and not model_config:
             model_config = shipped_config(settings, submission.shapes, typed)
@@ -102,9 +102,9 @@ def train(argv: list[str]) -> int:
         usage="%(prog)s [CONFIG.yaml] [FLAGS]",
     )
     settings = read_settings(argv, parser)
-    if not _may_need_torch(settings):
+    if not settings.in_process and not _may_need_torch(settings):
         use_transformers_without_torch()
-    run_training(settings)
+    run_and_report(settings)
     return 0
 
 
@@ -119,34 +119,14 @@ def _may_need_torch(s: Settings) -> bool:
     return False
 
 
-def run_training(settings: Settings) -> Path | None:
-    """Checks, trains or resumes, and exports. Returns the folder of --save-hf."""
-    from relax.backends.export import export_model, is_export_of
-    from relax.checkpoint.store import CheckpointStore
-    from relax.preflight.plan import export_folder, format_report, preflight
+def run_and_report(settings: Settings) -> Path | None:
+    """Prints the held-out results. Returns the folder of --save-hf."""
+    from relax.runtime.job import run_training
 
-    plan = preflight(settings, running=True)
-    settings, checkpoint = plan.settings, plan.checkpoint_to_resume()
-    logger.info("%s", format_report(plan.report + ([("Resuming", str(checkpoint.folder))] if checkpoint else [])))
-    finished = checkpoint is not None and checkpoint.step >= settings.num_rollout
-    if finished:
-        logger.info(
-            "All %d steps are done already. Raise --num-rollout, or choose another --run-dir.", settings.num_rollout
-        )
-    else:
-        from relax.runtime.job import run_job
-
-        run_job(plan, checkpoint)
-    saved = CheckpointStore(plan.run_dir).folders()
-    step = checkpoint.step if checkpoint and finished else settings.num_rollout
-    if target := export_folder(settings, step):
-        last, model = checkpoint.folder if checkpoint and finished else saved[step], settings.hf_checkpoint
-        if not (finished and is_export_of(last, target, model, settings.trust_remote_code)):
-            export_model(last, target, model, settings.trust_remote_code)
-            logger.info("Exported %s", target)
+    plan, exported = run_training(settings)
     if plan.held_out and plan.run_dir.exists():
         _print_held_out(plan.run_dir, list(plan.held_out))
-    return target
+    return exported
 
 
 def _print_held_out(run_dir: Path, names: list[str]) -> None:
@@ -178,8 +158,8 @@ def check(argv: list[str]) -> int:
         return 0
     options, words = take_own_options(argv, parser)
     with checked_job(words, parser, options.model_config) as plan:
-        from relax.preflight.plan import format_report
         from relax.preflight.stand_ins import StandInTask
+        from relax.training.plan import format_report
 
         checkpoint = None if isinstance(plan.task, StandInTask) else plan.checkpoint_to_resume()
         print(format_report(plan.report + ([("Resuming", str(checkpoint.folder))] if checkpoint else [])))

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from relax.config.registry import Algorithm, find_algorithm
 from relax.config.section import Location, OptionalPaths, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -85,20 +84,12 @@ class AlgorithmSettings(Section):
         return 1 - self.eps_clip, 1 + (self.eps_clip_high or self.eps_clip)
 
     @property
-    def needs_reference(self) -> bool:
-        return self.has_kl_term or self.declared.use_reference
-
-    @property
     def has_kl_term(self) -> bool:
         return self.use_kl_loss or self.kl_coef > 0
 
     @property
     def aggregation(self) -> str:
         return self.loss_aggregation or ("token" if self.calculate_per_token_loss else "sample")
-
-    @property
-    def declared(self) -> Algorithm:
-        return find_algorithm(self.algorithm)
 
 
 class FamilySettings(Section):

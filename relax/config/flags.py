@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from relax.config.files import read_settings_file
 from relax.config.foreign import ALIASES, INSTEAD, NOT_NEEDED, SLIME_DEFAULTS, SLIME_DEFAULTS_FLAG
 from relax.config.rewards import REWARD_CHOICE
-from relax.config.section import MaybePath, Section, Words, flag
+from relax.config.section import MaybePath, Section, Words, explain, flag
 from relax.config.settings import Settings
 from relax.errors import UsageError, suggestion
 from relax.masking import masked_settings
@@ -75,13 +75,17 @@ def _json_reader(name: str, text_allowed: bool) -> Callable[[str], Any]:
     return read
 
 
+def _switch(name: str) -> Any:
+    return "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction
+
+
 def _add_flag(group: Any, name: str, field: FieldInfo) -> None:
     names = [flag(name), *(flag(alias) for alias, target in ALIASES.items() if target == name)]
     default = f" (default: {field.default})" if field.default and not field.is_required() else ""
     options: dict[str, Any] = {"help": f"{field.description or ''}{default}".replace("%", "%%")}
     kinds = _kinds(field.annotation)
     if kinds <= {bool, type(None)}:
-        options["action"] = argparse.BooleanOptionalAction if not name.startswith("no_") else "store_true"
+        options["action"] = _switch(name)
     elif Words in field.metadata:
         options |= {"nargs": "+", "metavar": "WORD"}
         if MaybePath in field.metadata:  # Given again, the flag adds its files.
@@ -116,18 +120,6 @@ def _refuse(name: str, spell: Callable[[str], str], place: str, model: type[Sect
     raise UsageError(f"{place}there is no setting {spell(name)}.{suggestion(spell(name), known)}")
 
 
-def _explain(error: ValidationError, places: dict[str, str]) -> str:
-    first = error.errors()[0]
-    message = first["msg"].removeprefix("Value error, ")
-    if not first["loc"]:
-        return message
-    name = str(first["loc"][0])
-    place = places.get(name, flag(name))
-    if first["type"] == "value_error":
-        return message if place == flag(name) and place in message else f"{place}: {message}"
-    return f"{place}: {message[0].lower()}{message[1:]}, but got {first['input']!r}."
-
-
 def _has_gpus(resource: Any) -> bool:
     roles = resource.values() if isinstance(resource, dict) else ()
     return any(isinstance(role, list) and len(role) == 2 and role[1] for role in roles)
@@ -159,7 +151,7 @@ def parse_settings(
         for name, field in fields.items():
             _add_flag(group, name, field)
     for name, takes_value in NOT_NEEDED.items():
-        action = "store" if takes_value else "store_true"
+        action = "store" if takes_value else _switch(name)
         parser.add_argument(flag(name), action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     parser.add_argument(SLIME_DEFAULTS_FLAG, action="store_true", help=argparse.SUPPRESS)
     words, server = _split_server_flags(argv, model) if "sglang_args" in model.model_fields else (list(argv), {})
@@ -173,28 +165,50 @@ def parse_settings(
     if extra:
         parser.error(f"unexpected argument {extra[0]!r}")
 
-    values: dict[str, Any] = (SLIME_DEFAULTS if arguments.slime_defaults else {}) | (base or {})
-    places = {}
     _take_config_from_paths(arguments)
-    arguments.not_needed = [flag(name) for name in NOT_NEEDED if name in arguments]
-    config = getattr(arguments, "config", None)
-    for key, (value, place) in (read_settings_file(Path(config)) if config else entries or {}).items():
+    config, flags = (
+        getattr(arguments, "config", None),
+        {n: v for n, v in vars(arguments).items() if n in model.model_fields},
+    )
+    values: dict[str, Any] = dict(SLIME_DEFAULTS) if arguments.slime_defaults else {}
+    values |= {name: value for name, value in (base or {}).items() if name not in NOT_NEEDED}
+    if not (config or base or entries) and _has_gpus(flags.get("resource")):
+        values |= {"train_backend": "megatron", "rollout_backend": "sglang"}
+    entries = read_settings_file(Path(config)) if config else entries or {}
+    arguments.not_needed = [flag(name) for name in NOT_NEEDED if name in arguments or name in entries]
+    return _merged(model, values, entries, flags, server), arguments
+
+
+def settings_from(keywords: dict[str, Any], config: Path | None) -> Settings:
+    """The keywords are what flags are to a command line, and take the names of the YAML file."""
+    flags, _, server = _sorted({name: (value, "relax.train") for name, value in keywords.items()}, Settings)
+    return _merged(Settings, {}, read_settings_file(config) if config else {}, flags, server)
+
+
+def _sorted(entries: Entries, model: type[Section]) -> tuple[dict[str, Any], dict[str, str], dict[str, list[str]]]:
+    """The settings of `model` among the entries, their places, and the flags of the SGLang server."""
+    values, places, server = {}, {}, {}
+    for key, (value, place) in entries.items():
         name = ALIASES.get(key, key)
         if name in model.model_fields:
             values[name], places[name] = value, f"{place}: {key}"
-        elif name in NOT_NEEDED:
-            arguments.not_needed.append(flag(name))
-        elif name.startswith("sglang_") and name not in Settings.model_fields:
-            given = [] if value is True else [str(item) for item in (value if isinstance(value, list) else [value])]
-            server = ({} if value is False else {name.removeprefix("sglang_").replace("_", "-"): given}) | server
-        elif name not in Settings.model_fields:
+        elif name in NOT_NEEDED or name in Settings.model_fields:
+            continue
+        elif not name.startswith("sglang_"):
             _refuse(name, str, f"{place}: ", Settings)
+        elif value is not False:
+            words = [] if value is True else [str(item) for item in (value if isinstance(value, list) else [value])]
+            server[name.removeprefix("sglang_").replace("_", "-")] = words
+    return values, places, server
 
-    flags = {name: value for name, value in vars(arguments).items() if name in model.model_fields}
+
+def _merged(
+    model: type[S], base: dict[str, Any], entries: Entries, flags: dict[str, Any], server: dict[str, list[str]]
+) -> S:
+    values, places, of_the_file = _sorted(entries, model)
+    values, server = base | values, of_the_file | server
     if flags.keys() & {"rm_type", "custom_rm_path", "rm_weights"}:
         values = {name: value for name, value in values.items() if name not in REWARD_CHOICE}
-    if not (config or base or entries) and _has_gpus(flags.get("resource")):
-        values |= {"train_backend": "megatron", "rollout_backend": "sglang"}
     if "num_rollout" in flags:
         values.pop("num_epoch", None)
     values |= flags
@@ -202,6 +216,6 @@ def parse_settings(
         values["sglang_args"] = values.get("sglang_args", {}) | server
     masked_settings(values)  # Before any message can quote them.
     try:
-        return model(**values), arguments
+        return model(**values)
     except ValidationError as error:
-        raise UsageError(_explain(error, {name: places[name] for name in places.keys() - flags.keys()})) from None
+        raise UsageError(explain(error, {name: places[name] for name in places.keys() - flags.keys()})) from None

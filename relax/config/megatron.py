@@ -59,8 +59,6 @@ class MegatronSettings(ShapeSettings, FixedMegatronSettings):
     """The dtype of the router's scores. Default: --dtype."""
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
     """How tokens reach their experts. flex uses DeepEP where it is installed; all else is done by all-to-all."""
-    moe_flex_dispatcher_backend: Literal["deepep"] = "deepep"
-    """The library behind flex."""
     moe_enable_deepep: bool = False
     """The same as --moe-token-dispatcher-type flex."""
     distributed_timeout_minutes: PositiveInt = 30

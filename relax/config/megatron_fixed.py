@@ -1,12 +1,8 @@
-"""Flags of Megatron run scripts that choose nothing here.
-
-Some only tune kernels or communication, and are accepted with any value. The others would change the result, and are
-accepted only with the value that turns them off.
-"""
+"""Megatron flags that would change the result. Each is accepted only with the value that turns it off."""
 
 from typing import Any
 
-from pydantic import PositiveInt, ValidationInfo, field_validator
+from pydantic import ValidationInfo, field_validator
 
 from relax.config.section import Section, flag
 
@@ -22,7 +18,7 @@ _WHY_ONLY_ZERO = {
 
 
 class FixedMegatronSettings(Section):
-    """Megatron flags that are accepted and change nothing"""
+    """Megatron flags that must be off"""
 
     attention_dropout: float = 0.0
     """Must be 0."""
@@ -36,36 +32,6 @@ class FixedMegatronSettings(Section):
     """Must be 0."""
     moe_router_load_balancing_type: str = "none"
     """none, or an auxiliary loss, whose weight is 0."""
-    moe_token_drop_policy: str | None = None
-    """No token is ever dropped."""
-    bf16: bool = False
-    """The default on a GPU; see --dtype."""
-    accumulate_allreduce_grads_in_fp32: bool = False
-    """Always on."""
-    attention_softmax_in_fp32: bool = False
-    """Always on."""
-    use_distributed_optimizer: bool = False
-    """Always on."""
-    use_precision_aware_optimizer: bool = False
-    """Master weights and Adam's moments are always fp32."""
-    overlap_cpu_optimizer_d2h_h2d: bool = False
-    """Offloaded moments are always copied one tensor at a time."""
-    overlap_grad_reduce: bool = False
-    """Gradients are reduced once an update, after its last pass."""
-    overlap_param_gather: bool = False
-    """Weights are gathered once an update."""
-    use_flash_attn: bool = False
-    """See --attention-backend."""
-    no_gradient_accumulation_fusion: bool = False
-    """That fusion is never used."""
-    no_masked_softmax_fusion: bool = False
-    """That fusion is never used."""
-    no_persist_layer_norm: bool = False
-    """That kernel is never used."""
-    make_vocab_size_divisible_by: PositiveInt | None = None
-    """The vocabulary is padded as the layout needs, and the padding takes no probability."""
-    seq_length: PositiveInt | None = None
-    """Sequences are packed, at their own lengths."""
 
     @field_validator(*_WHY_ONLY_ZERO)
     @classmethod

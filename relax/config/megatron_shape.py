@@ -21,8 +21,6 @@ class ShapeSettings(Section):
     """Width of a dense MLP."""
     num_attention_heads: PositiveInt | None = None
     """Query heads."""
-    group_query_attention: bool = False
-    """Query heads share key-value heads, as --num-query-groups says."""
     num_query_groups: PositiveInt | None = None
     """Key-value heads."""
     kv_channels: PositiveInt | None = None
@@ -41,8 +39,6 @@ class ShapeSettings(Section):
     """Epsilon of the norms."""
     position_embedding_type: str | None = None
     """rope, for rotary embeddings."""
-    use_rotary_position_embeddings: bool = False
-    """The same as --position-embedding-type rope."""
     rotary_base: PositiveFloat | None = None
     """Base of the rotary frequencies."""
     rotary_percent: PositiveFloat | None = None

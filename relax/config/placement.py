@@ -28,5 +28,7 @@ class PlacementSettings(Section):
     """Size of one transfer of weights. A larger tensor travels alone."""
     cpu_threads: PositiveInt | None = None
     """Threads of each trainer rank and engine. Default: a node's cores, split among those that work at once."""
+    in_process: bool = False
+    """Run without Ray: one trainer rank, one engine and your own reward functions, all in this process."""
     ray_address: str | None = None
     """The cluster to join. Default: RAY_ADDRESS; without that, the run starts a private cluster."""

@@ -1,17 +1,12 @@
 """What an algorithm declares, and the table of those that are built in. The parts are in `relax.algorithms`."""
 
-from __future__ import annotations
-
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from relax.config.algorithm import FamilySettings, PhaseSettings
 from relax.errors import UsageError, suggestion
 from relax.importing import import_object, is_path
-
-if TYPE_CHECKING:
-    from relax.config.settings import Settings
 
 Schema: TypeAlias = Literal["prompts", "demonstrations", "pairs", "scores"]
 Part: TypeAlias = str | Callable[..., Any]
@@ -40,7 +35,7 @@ class Algorithm:
     """The model gives a score instead of the next token."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Settings, for where the user gives none."""
-    check: Callable[[Settings], str | None] = lambda settings: None
+    check: Callable[[Any], str | None] = lambda settings: None
     """Returns what is wrong with the settings, if anything."""
 
     @property
@@ -52,17 +47,17 @@ class Algorithm:
         return self.advantage_fn is not None
 
 
-def _check_dpo(s: Settings) -> str | None:
+def _check_dpo(s: Any) -> str | None:
     if s.aggregation != "sample":
         return "it weighs every pair the same, so --loss-aggregation must be sample"
     return "the RSO loss has no --label-smoothing" if s.policy_loss == "rso" and s.label_smoothing else None
 
 
-def _check_mix(s: Settings) -> str | None:
+def _check_mix(s: PhaseSettings) -> str | None:
     return None if s.sft_data else "it needs the expert's demonstrations as --sft-data"
 
 
-def _check_distillation(s: Settings) -> str | None:
+def _check_distillation(s: FamilySettings) -> str | None:
     return None if s.teacher_load else "it needs the teacher, a Hugging Face name or folder, as --teacher-load"
 
 
@@ -111,7 +106,6 @@ ALGORITHMS = {
 OTHER_NAMES = {"reinforce_plus_plus": "reinforce_pp", "on_policy_distillation": "distill", "opd": "distill"}
 
 
-@functools.cache
 def find_algorithm(name: str) -> Algorithm:
     """Raises ValueError if there is none."""
     if name in ALGORITHMS:

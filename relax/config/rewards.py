@@ -70,6 +70,11 @@ class RewardSettings(JudgeSettings):
     def default_reward(self) -> str | None:
         return "reward_model" if self.reward_model else "genrm" if self.genrm_model_path else None
 
+    @property
+    def own_rewards(self) -> list[str]:
+        """The terms that are the user's functions."""
+        return [name for name in self.reward_terms() if name not in BUILT_IN_REWARDS]
+
     def reward_terms(self, row_rm_type: object = None) -> dict[str, float]:
         """The rewards to sum, with their weights, for a row that has this `metadata.rm_type`.
 
@@ -97,14 +102,11 @@ class RewardSettings(JudgeSettings):
     def for_evaluation(self) -> Self:
         if self.eval_rm_type is None:
             return self
-        changes: dict[str, object] = {
-            "rm_type": self.eval_rm_type,
-            "custom_rm_path": None,
-            "rm_weights": {},
-            "group_rm": False,
-        }
-        # Only a server's answer can have the entry that the key names for another reward.
-        return self.model_copy(update=changes if self.eval_rm_type == "remote_rm" else changes | {"reward_key": None})
+        # Only a server's answer can have the entry that --reward-key names for the training reward.
+        key = self.reward_key if self.eval_rm_type == "remote_rm" else None
+        return self.replace(
+            rm_type=self.eval_rm_type, custom_rm_path=None, rm_weights={}, group_rm=False, reward_key=key
+        )
 
     @field_serializer("rm_url", when_used="json-unless-none")
     def _store_no_secret(self, _: str) -> str:

@@ -4,9 +4,11 @@ A setting is an annotated attribute of a `Section`. Its name is the YAML key and
 below it is the help text. Flags, `--help` and the reference page are all derived from that.
 """
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from relax.errors import UsageError
 
 
 class Section(BaseModel):
@@ -24,6 +26,15 @@ class Section(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with these changes. Raises UsageError."""
+        try:
+            copy = self.model_validate(dict(self) | changes)
+        except ValidationError as error:
+            raise UsageError(explain(error, {})) from None
+        copy.model_fields_set.intersection_update(self.model_fields_set | changes.keys())
+        return copy
 
 
 class Words:
@@ -43,3 +54,16 @@ OptionalPaths: TypeAlias = Annotated[str | list[str] | None, _ONE_AS_TEXT, Words
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def explain(error: ValidationError, places: dict[str, str]) -> str:
+    """The first problem, as one sentence. `places` says where in a file each setting came from."""
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return message
+    name = str(first["loc"][0])
+    place = places.get(name, flag(name))
+    if first["type"] == "value_error":
+        return message if place == flag(name) and place in message else f"{place}: {message}"
+    return f"{place}: {message[0].lower()}{message[1:]}, but got {first['input']!r}."

@@ -20,13 +20,16 @@ from relax.config.episodes import EpisodeSettings
 from relax.config.megatron import MegatronSettings
 from relax.config.placement import PlacementSettings
 from relax.config.recording import RecordingSettings
-from relax.config.registry import OTHER_NAMES, find_algorithm
+from relax.config.registry import OTHER_NAMES, Algorithm, find_algorithm
 from relax.config.rewards import RewardSettings
 from relax.config.sglang import SGLangSettings
 from relax.config.tuning import TuningSettings
 
-_NO_TERMS = {"use_kl_loss": False, "kl_coef": 0.0, "kl_target": None, "entropy_coef": 0.0, "use_tis": False}
-_NO_PARTS = dict.fromkeys(("advantage_fn", "policy_loss", "sample_strategy", "loss_aggregation"))
+# Turns off the KL, entropy and importance terms, and the user's replacements for the algorithm's parts.
+_PLAIN_LOSS: dict[str, Any] = {
+    **{"use_kl_loss": False, "kl_coef": 0.0, "kl_target": None, "entropy_coef": 0.0, "use_tis": False},
+    **dict.fromkeys(("advantage_fn", "policy_loss", "sample_strategy", "loss_aggregation")),
+}
 
 
 class Settings(
@@ -61,6 +64,14 @@ class Settings(
         return {**find_algorithm(name).defaults, **values, "algorithm": name}
 
     @property
+    def algorithm_spec(self) -> Algorithm:
+        return find_algorithm(self.algorithm)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.has_kl_term or self.algorithm_spec.use_reference
+
+    @property
     def reference_model(self) -> str:
         return self.teacher_load or self.ref_load or self.hf_checkpoint
 
@@ -72,7 +83,7 @@ class Settings(
     def served_roles(self) -> list[str]:
         """The models that score responses, and that the run itself must start."""
         roles = {"genrm": self.genrm_model_path and not self.genrm_url, "reward_model": self.reward_model}
-        return [role for role, wanted in roles.items() if wanted and self.declared.use_rollout]
+        return [role for role, wanted in roles.items() if wanted and self.algorithm_spec.use_rollout]
 
     @property
     def models(self) -> dict[str, str]:
@@ -81,26 +92,33 @@ class Settings(
             "hf_checkpoint": True,
             "ref_load": self.needs_reference,
             "teacher_load": self.needs_reference,
-            "critic_load": self.declared.use_critic,
+            "critic_load": self.algorithm_spec.use_critic,
             "reward_model": "reward_model" in self.served_roles,
             "genrm_model_path": "genrm" in self.served_roles,
         }
         return {name: getattr(self, name) for name, used in wanted.items() if used and getattr(self, name)}
 
-    def at(self, step: int) -> Self:
-        """The settings by which a step trains: during the warm-up, those of SFT."""
+    def for_step(self, step: int) -> Self:
+        """The settings that a step trains with. A step of the warm-up is one SFT update."""
         if step > self.sft_warmup_steps:
             return self
-        lr = self.lr if self.sft_lr is None else self.sft_lr
-        sft = {"algorithm": "sft", "calculate_per_token_loss": True, "lr": lr}
-        rows = {"rollout_batch_size": self.sft_batch_size or self.rollout_batch_size}
-        # One update, whatever the size of those of RL.
-        return self.model_copy(update=_NO_TERMS | _NO_PARTS | sft | rows | {"global_batch_size": None})
+        return self.replace(
+            **_PLAIN_LOSS,
+            algorithm="sft",
+            calculate_per_token_loss=True,
+            lr=self.lr if self.sft_lr is None else self.sft_lr,
+            rollout_batch_size=self.sft_batch_size or self.rollout_batch_size,
+            global_batch_size=None,
+        )
 
-    def for_scorer(self, model: str) -> Self:
-        """Those of a model with a score head: the critic, or a reward model."""
-        own = {"algorithm": "reward", "hf_checkpoint": model, "use_rollout_routing_replay": False}
-        return self.model_copy(update=_NO_TERMS | _NO_PARTS | own)
+    def for_score_head(self, model: str) -> Self:
+        """The settings that load `model` with a score head."""
+        return self.replace(**_PLAIN_LOSS, algorithm="reward", hf_checkpoint=model, use_rollout_routing_replay=False)
+
+    def for_critic(self) -> Self:
+        """The critic is a score head that is trained on the value loss, at its own learning rate."""
+        lr = self.lr if self.critic_lr is None else self.critic_lr
+        return self.for_score_head(self.critic_load or self.hf_checkpoint).replace(policy_loss="value", lr=lr)
 
     def for_judge(self) -> "Settings":
         """Those of the judge's engine."""

@@ -1,11 +1,12 @@
 """Reads Hugging Face data sets: those on the hub, saved ones, and folders that declare their configurations."""
 
 import contextlib
+import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from relax.data.records import Reading, Records
+from relax.data.records import Kind, Reading, Records
 from relax.data.splits import choose
 from relax.errors import BadRow
 
@@ -68,6 +69,23 @@ def read_data_set(name: str, config: str, split: str, reading: Reading) -> Recor
         _split([loaded.split or "train"], split, reading)
     # The Arrow format leaves images and audio undecoded, whatever format the set was saved with.
     yield from records_of(loaded.with_format("arrow").iter(BATCH_ROWS), reading)
+
+
+def read_in_memory(rows: Any, reading: Reading) -> tuple[Kind, Records]:
+    """A `datasets.Dataset` or `DatasetDict`, a data frame, or any iterable of dicts."""
+    import pyarrow
+
+    from relax.data.arrow_files import BATCH_ROWS, records_of
+
+    if isinstance(rows, dict):
+        if not all(hasattr(split, "features") for split in rows.values()):
+            raise BadRow("this is a dict. Give a list with one dict for each row")
+        rows = rows[_split(rows, "", reading)]
+    if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":  # Not under a transform.
+        return "arrow", records_of(rows.with_format("arrow").iter(BATCH_ROWS), reading)
+    if hasattr(rows, "__arrow_c_stream__"):
+        return "arrow", records_of(pyarrow.table(rows).to_batches(BATCH_ROWS), reading)
+    return "json", enumerate(map(copy.deepcopy, rows), 1)
 
 
 def _load(datasets: Any, name: str, config: str | None) -> Any:

@@ -28,12 +28,12 @@ class PromptEncoder:
         tokenizer: Any,
         settings: DataSettings,
         max_tokens: int | None = None,
-        pictures: Placeholders | None = None,
+        image_processor: Placeholders | None = None,
     ) -> None:
-        self._max_tokens, self.pictures = max_tokens, pictures
+        self._max_tokens, self.image_processor = max_tokens, image_processor
         self.tokenizer = tokenizer
         self._settings = settings
-        self.format = ChatFormat(tokenizer, settings.apply_chat_template_kwargs, bool(pictures))
+        self.format = ChatFormat(tokenizer, settings.apply_chat_template_kwargs, bool(image_processor))
         asked = self.format.has_template if settings.apply_chat_template is None else settings.apply_chat_template
         self._wraps_text = asked or bool(settings.system_prompt or settings.tool_key or settings.multimodal_keys)
         bos = tokenizer.bos_token_id
@@ -102,13 +102,15 @@ class PromptEncoder:
 
     def with_images(self, ids: list[int], images: Sequence[bytes]) -> list[int]:
         """Gives each placeholder as many tokens as its image needs."""
-        if not self.pictures:
+        if not self.image_processor:
             return ids
-        token, waiting = self.pictures.token, iter(images)
+        token, waiting = self.image_processor.token, iter(images)
         if ids.count(token) != len(images):
             raise BadRow(f"the model's input marks {ids.count(token)} images, but there are {len(images)}")
         try:
-            return [new for old in ids for new in (self.pictures.expand(next(waiting)) if old == token else [old])]
+            return [
+                new for old in ids for new in (self.image_processor.expand(next(waiting)) if old == token else [old])
+            ]
         except ValueError as error:
             raise BadRow(f"the model's processor refuses an image: {error}") from None
 

@@ -52,7 +52,7 @@ def read_judged(source: str, settings: DataSettings) -> list[Judged]:
 
 
 def _read(part: Part, settings: DataSettings, reading: Reading) -> list[Judged]:
-    unlabelled = settings.model_copy(update={"label_key": None})
+    unlabelled = settings.replace(label_key=None)
     columns = ExampleColumns(unlabelled, part.folders, ("demonstrations", "pairs"))
     rows, unit, number = [], "line", None
     try:

@@ -34,7 +34,7 @@ class PromptSet:
         settings: DataSettings,
         tokenizer: Any,
         max_tokens: int,
-        pictures: Placeholders | None = None,
+        image_processor: Placeholders | None = None,
         schemas: tuple[Schema, ...] = ("prompts",),
         tools: Tools = (),
         reading: Reading = FOR_TRAINING,
@@ -44,7 +44,7 @@ class PromptSet:
         self.max_tokens = max_tokens
         self._rows = Rows(source, settings, schemas, reading)
         self.source, self.schema, self.files = self._rows.source, self._rows.schema, self._rows.files()
-        self._encoder = PromptEncoder(tokenizer, settings, max_tokens, pictures)
+        self._encoder = PromptEncoder(tokenizer, settings, max_tokens, image_processor)
         self._lengths: dict[int, int] = {}
         self._plain = self._begun = 0
         self._reported = False
@@ -125,7 +125,7 @@ class PromptSet:
             self._prompt(row)
         tokens = 0
         for row in random.Random(0).sample(range(len(self)), min(len(self), MEASURED_ROWS)):
-            tokens += self._measure_row(row) + IMAGE_COST * bool(self._encoder.pictures)
+            tokens += self._measure_row(row) + IMAGE_COST * bool(self._encoder.image_processor)
             if tokens > MEASURED_TOKENS:
                 break
         if min(self._lengths.values()) > self.max_tokens and not any(

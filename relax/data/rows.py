@@ -102,7 +102,7 @@ class Rows:
         pending, examples = bytearray(), "prompts" not in schemas
         columns = ExampleColumns(settings, part.folders, schemas) if examples else Columns(settings, part.folders)
         with part.open(settings, reading) as (kind, records), progress("Rows read") as reached:
-            self._units.append("row" if kind == "arrow" else "line")
+            self._units.append("line" if part.file and kind != "arrow" else "row")
             layout = Layout(settings, kind, examples) if reading.version > 1 else None
             for number, record in records:
                 reached(len(self._places))

@@ -15,6 +15,7 @@ from relax.data.files import COMPRESSIONS, DATA_SUFFIXES, data_suffix, open_file
 from relax.data.records import Kind, Reading, Records
 from relax.data.splits import choose, split_of
 from relax.errors import BadRow, UsageError, suggestion
+from relax.importing import GIVEN, given
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".ti
 
 @dataclass(frozen=True)
 class Part:
-    """One file, or one split of a data set."""
+    """One file, one split of a data set, or rows in memory."""
 
     name: str
     file: Path | None
@@ -40,6 +41,8 @@ class Part:
         if self.file:
             with open_file(self.file, settings, reading) as opened:
                 yield opened
+        elif self.name.startswith(GIVEN):
+            yield data_sets.read_in_memory(given(self.name), reading)
         else:
             yield "arrow", data_sets.read_data_set(*self.data_set, reading)
 
@@ -73,6 +76,8 @@ def _file(path: Path, *folders: Path) -> Part:
 
 
 def _parts(source: str, reading: Reading, others: list[str]) -> list[Part]:
+    if source.startswith(GIVEN):
+        return [Part(source, None, (Path.cwd(),))]
     path = Path(source).expanduser()
     if path.exists() and not path.is_dir():
         return [Part(source, path, (path.absolute().parent,))]

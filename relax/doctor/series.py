@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median_low
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Values: TypeAlias = NDArray[np.float64]
-
-
-def median(values: Values) -> float:
-    """The lower median. It is ten times faster than numpy's on the short arrays of a live run."""
-    return float(np.sort(values)[(len(values) - 1) // 2])
 
 
 def correlation(a: Values, b: Values) -> float:
@@ -97,7 +93,7 @@ class Series:
 
     @cached_property
     def baseline(self) -> float:
-        return median(self.values[: min(max(self.window, len(self) // 10), 60)])
+        return median_low(self.values[: min(max(self.window, len(self) // 10), 60)])
 
     def at(self, step: float) -> int:
         """Position of the last value at or before `step`, or 0."""
@@ -125,7 +121,7 @@ class Series:
         """Position at which the move towards `stretch` began."""
         sign = 1.0 if rising else -1.0
         values, level = sign * self.values[: stretch.start + 1], sign * self.level[: stretch.start + 1]
-        reached = sign * median(self.values[stretch.start - self.window + 1 : stretch.start + 1])
+        reached = sign * median_low(self.values[stretch.start - self.window + 1 : stretch.start + 1])
         if stretch.from_outset:
             near = values >= reached - max(0.25 * abs(reached), 2 * self.noise)
             return int(near.argmax())

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import logging
 import os
 import signal
@@ -82,24 +81,11 @@ def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
         _print_own_workers_only()
         yield
     finally:
-        _stop_serves_polls()
         ray.shutdown()
         if serve := sys.modules.get("ray.serve.context"):
             serve._set_global_client(None)  # It would go on calling the last cluster's controller.
         if threading.current_thread() is threading.main_thread() and on_sigterm is not None:
             signal.signal(signal.SIGTERM, on_sigterm)
-
-
-def _stop_serves_polls() -> None:
-    """Serve's handles poll its controller from a thread of their own, and go on after their shutdown and Ray's."""
-    router = sys.modules.get("ray.serve._private.router")
-    if router and (loop := router.SingletonThreadRouter._asyncio_loop):
-        for each in gc.get_objects():  # Serve keeps no list of them.
-            if type(each) is router.LongPollClient:
-                each.stop()
-        caught_up = threading.Event()
-        loop.call_soon_threadsafe(caught_up.set)
-        caught_up.wait(10)
 
 
 def _print_own_workers_only() -> None:

@@ -17,7 +17,7 @@ CASCADE = r"""
 """
 
 # Alarming lines that healthy jobs print.
-HARMLESS = r"""
+INLINE_REWARDS = r"""
     Ignore import error|metrics exporter agent|Failed to (?:export|publish|report) metrics|event aggregator
     Unable to register cu\w+ factory|Could not (?:load dynamic library|find TensorRT)
     computation placer already registered

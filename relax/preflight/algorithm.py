@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from pydantic import ValidationError
-
 from relax.algorithms import parts
 from relax.algorithms.advantages import COMPARE_WITHIN_A_GROUP, gae, teacher_gap
 from relax.algorithms.losses import OF_PAIRS
@@ -25,20 +23,15 @@ def fitted_to(settings: Settings, rows: PromptSet) -> Settings:
     if settings.num_epoch:
         steps = math.ceil(round(settings.num_epoch * len(rows) / settings.rollout_batch_size, 6))
         changes["num_rollout"] = settings.sft_warmup_steps + steps
-    if not settings.declared.use_rollout:  # A row is as many samples as it has responses.
+    if not settings.algorithm_spec.use_rollout:  # A row is as many samples as it has responses.
         changes["n_samples_per_prompt"] = 2 if rows.schema == "pairs" else 1
-    if rows.schema == "scores" and not settings.policy_loss and settings.declared.policy_loss == "pairwise":
+    if rows.schema == "scores" and not settings.policy_loss and settings.algorithm_spec.policy_loss == "pairwise":
         changes["policy_loss"] = "scored"
-    if not changes:
-        return settings
-    try:
-        return Settings(**{name: getattr(settings, name) for name in settings.model_fields_set} | changes)
-    except ValidationError as error:
-        raise UsageError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    return settings.replace(**changes)
 
 
 def check_algorithm(settings: Settings, config: Any) -> None:
-    algorithm = settings.declared
+    algorithm = settings.algorithm_spec
     if problem := algorithm.check(settings):
         raise UsageError(f"--algorithm {settings.algorithm}: {problem}.")
     _check_parts(settings)
@@ -70,7 +63,7 @@ def check_algorithm(settings: Settings, config: Any) -> None:
 
 
 def _check_parts(settings: Settings) -> None:
-    algorithm = settings.declared
+    algorithm = settings.algorithm_spec
     for kind in ("kl_loss_type", "kl_penalty_type"):
         parts.part(settings, kind)
     for kind in ("policy_loss", *["entropy_loss"] * bool(settings.entropy_coef)):
@@ -108,7 +101,7 @@ def _check_rollouts(settings: Settings) -> None:
         and parts.part(settings, "sample_strategy") is parts.STRATEGIES["rollouts"]
     ):
         raise UsageError("--sft-data would not be used. Add --sft-warmup-steps, or choose --algorithm mix.")
-    if settings.num_critic_only_steps and not settings.declared.use_critic:
+    if settings.num_critic_only_steps and not settings.algorithm_spec.use_critic:
         raise UsageError(f"--num-critic-only-steps needs a critic, which {settings.algorithm} does not have.")
     load_filter(settings)
 
@@ -134,6 +127,6 @@ def check_other_models(settings: Settings, config: Any, tokenizer: Any) -> None:
             raise UsageError(
                 f"{flag(setting)} has another tokenizer than --hf-checkpoint, whose token ids it must read."
             )
-    if settings.declared.use_critic:
+    if settings.algorithm_spec.use_critic:
         name = settings.critic_load or settings.hf_checkpoint
         models.refuse_unless_scorer(models.load_config(name, settings.trust_remote_code), name)

@@ -12,11 +12,38 @@ from relax.chat.format import ChatFormat
 from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.errors import UsageError
-from relax.importing import import_for
-from relax.preflight.layout import Layout
+from relax.importing import GIVEN, import_for
 from relax.rollout.agents import OFFERED
+from relax.training.layout import Layout, plural
 
 TORCH_ONLY = ("lora_rank", "activation_offload", "optimizer_in_backward", "fsdp_cpu_offload", "multimodal_keys")
+
+
+def check_runtime(settings: Settings, layout: Layout) -> None:
+    if not settings.in_process:
+        code = settings.model_dump(
+            include={*settings.model_fields_set} - {"prompt_data", "sft_data", "eval_prompt_data"}
+        )
+        if given := [name for name, value in code.items() if GIVEN in str(value)]:
+            raise UsageError(
+                f"{flag(given[0])} is a Python object, which Ray's processes cannot import. Move it to a module or a "
+                "file, or train with in_process=True."
+            )
+        return
+    sizes = [flag(name) for name, size in settings if name.endswith("_parallel_size") and (size or 1) > 1]
+    engines = "--sglang-urls" if settings.sglang_urls else "--resource"
+    needs_a_cluster = {
+        "--ray-address": settings.ray_address,
+        f"{plural(layout.ranks, 'trainer rank')} ({', '.join(sizes) or '--resource'})": layout.ranks > 1,
+        f"{plural(layout.engines, 'engine')} ({engines})": layout.engines > 1,
+        "several replicas of a judge or a reward model (--resource)": any(role.replicas > 1 for role in layout.served),
+        f"{plural(layout.gpus, 'GPU')} (--resource, --rollout-num-gpus-per-engine, or no --colocate)": layout.gpus > 1,
+    }
+    if refused := [what for what, asked in needs_a_cluster.items() if asked]:
+        raise UsageError(
+            f"--in-process runs one trainer rank and one engine, on at most one GPU. Without Ray it cannot have "
+            f"{' or '.join(refused)}."
+        )
 
 
 def check_trainer(settings: Settings, config: Any, layout: Layout, longest: int, *, here: bool) -> None:

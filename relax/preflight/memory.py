@@ -4,7 +4,7 @@ from typing import Any
 
 from relax.backends.packing import CPU_PASS_TOKENS
 from relax.config.settings import Settings
-from relax.preflight.layout import Layout
+from relax.training.layout import Layout
 
 # Python, torch and transformers in one process, before any tensor.
 PROCESS_BYTES = 0.45e9
@@ -49,7 +49,7 @@ def torch_trainer_bytes(settings: Settings, config: Any, layout: Layout, prompt_
     own_reference = settings.needs_reference and not (
         settings.lora_rank and settings.reference_model == settings.hf_checkpoint
     )
-    held = (trained * (1 + settings.declared.use_critic) + width * own_reference) / layout.ranks
+    held = (trained * (1 + settings.algorithm_spec.use_critic) + width * own_reference) / layout.ranks
     responses = settings.samples_per_update * settings.rollout_max_response_len
     update = responses + prompt_tokens * settings.samples_per_update / settings.n_samples_per_prompt
     budget = settings.max_tokens_per_gpu if layout.trainer_on_gpu else min(settings.max_tokens_per_gpu, CPU_PASS_TOKENS)

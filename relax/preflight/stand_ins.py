@@ -15,7 +15,7 @@ from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
 from relax.data.sources import FILE_SUFFIXES
 from relax.errors import UsageError
-from relax.preflight.task import Task
+from relax.training.task import Task
 
 ROWS = 64
 CHAT_TEMPLATE = (
@@ -31,7 +31,7 @@ class StandInTask(Task):
     """One sentence for each thing that was stood in for."""
 
     @cached_property
-    def pictures(self) -> None:
+    def image_processor(self) -> None:
         """The model's processor is elsewhere too, so a placeholder counts as text."""
 
     def _prompts(self, source: str | list[str], settings: Settings, held_out: bool) -> PromptSet:
@@ -50,7 +50,7 @@ def _made_up_row(number: int, settings: Settings) -> dict[str, Any]:
     responses = {"demonstrations": {"completion": "Hm."}, "pairs": {"chosen": str(first + second), "rejected": "Hm."}}
     lists = dict.fromkeys(filter(None, [settings.tool_key, *settings.multimodal_keys.values()]), None)
     return (
-        responses.get(settings.declared.schemas[0], {})
+        responses.get(settings.algorithm_spec.schemas[0], {})
         | lists
         | {
             settings.input_key: f"What is {first} + {second}?",

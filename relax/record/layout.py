@@ -23,6 +23,8 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVENTS = "events.jsonl"
 LOCK = "run.lock"
+HEARTBEAT_S = 10.0
+"""How often the writer touches the lock file, for readers on hosts that cannot see its lock."""
 JOURNALS = (METRICS, SAMPLES, EVENTS)
 
 REWIND = "_resume_step"

@@ -1,6 +1,10 @@
 """Reads Relax's own recordings, whether complete, growing or torn."""
 
+import contextlib
+import fcntl
 import re
+import socket
+import time
 from collections.abc import Callable, Container, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.json
 
-from relax.record import layout, lock
+from relax.record import layout
 from relax.record.layout import Row, decode
 from relax.record.table import is_step, join, rewind_of, table_of
 
@@ -25,7 +29,7 @@ class NativeSource:
             complain(f"{layout.MANIFEST} is missing or damaged, so the settings and the status are unknown")
 
     def status(self) -> str:
-        held = lock.is_held(self.path)  # Asked first: a run writes its status and then lets go.
+        held = _has_writer(self.path)  # Asked first: a run writes its status and then lets go.
         manifest = layout.read_manifest(self.path) or {}
         status = str(manifest.get("status") or ("running" if held else "unknown"))
         if status == "running" and not held:
@@ -114,7 +118,7 @@ class NativeSource:
             with (self.path / name).open("rb") as file:
                 return file.read(size)
         except OSError as error:
-            if not (isinstance(error, FileNotFoundError) and lock.is_held(self.path)):
+            if not (isinstance(error, FileNotFoundError) and _has_writer(self.path)):
                 self._complain(f"{name} cannot be read: {error.strerror}")
             return b""
 
@@ -133,7 +137,7 @@ class NativeSource:
         if lines:
             which = f"line {lines[0]} is" if len(lines) == 1 else f"{len(lines)} lines, from line {lines[0]}, are"
             self._complain(f"{name}: {which} damaged and left out")
-        if torn and not lock.is_held(self.path):  # In a live run it is merely being written.
+        if torn and not _has_writer(self.path):  # In a live run it is merely being written.
             self._complain(f"{name}: the last record is torn and left out")
 
 
@@ -154,3 +158,19 @@ def _parse_with_arrow(data: bytes, end: int) -> pa.Table | None:
         return None
     steps = table["step"].drop_null().to_numpy()
     return table if is_step(int(steps.min())) and is_step(int(steps.max())) else None
+
+
+def _has_writer(run_dir: Path) -> bool:
+    """Probes the recorder's lock with a shared one, which needs no right to write and keeps no other reader out."""
+    path = run_dir / layout.LOCK
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if (layout.decode(file.read()) or {}).get("host") == socket.gethostname():
+                return False
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                return True
+        # Some shared file systems have no locks, or keep them to one host.
+        return time.time() - path.stat().st_mtime < 6 * layout.HEARTBEAT_S
+    return False

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import importlib.metadata
 import json
 import logging
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
+from filelock import FileLock, Timeout
 
 from relax import __version__
 from relax.config.recording import RecordingSettings
@@ -25,7 +27,6 @@ from relax.errors import RelaxError, UsageError
 from relax.masking import masked_data, masked_output, masked_settings, without_hidden
 from relax.record import layout
 from relax.record.layout import Row, encode, flatten, plain
-from relax.record.lock import RunLock
 from relax.record.sinks import RunInfo, Sink, sinks_for
 from relax.record.sinks.feed import Feed, close_feeds
 from relax.record.writer import Writer
@@ -61,7 +62,7 @@ class Recorder:
         self._closed = False
         try:
             self.run_dir.mkdir(parents=True, exist_ok=True)
-            self._lock = RunLock(self.run_dir)
+            self._lock = _lock(self.run_dir)
             try:
                 self._begin(settings, resume_step)
             except BaseException:
@@ -115,7 +116,7 @@ class Recorder:
         self._write_manifest()
         text = yaml.safe_dump(without_hidden(now), sort_keys=False, allow_unicode=True)
         layout.replace_file(self.run_dir / layout.SETTINGS, "# The run's resolved settings, without secrets.\n" + text)
-        self._writer = Writer(self.run_dir, self._lock.beat)
+        self._writer = Writer(self.run_dir, (self.run_dir / layout.LOCK).touch)
         details: Row = {"host": socket.gethostname(), "pid": os.getpid()}
         if resume_step is not None and used:
             self._withdraw_after(resume_step)
@@ -212,6 +213,26 @@ class Recorder:
     def _write_manifest(self) -> None:
         text = json.dumps(self._manifest, indent=2, ensure_ascii=False)
         layout.replace_file(self.run_dir / layout.MANIFEST, text + "\n")
+
+
+def _lock(run_dir: Path) -> FileLock:
+    """Keeps a second writer out. The kernel releases the lock when its process ends, however that ends."""
+    path = run_dir / layout.LOCK
+    lock = FileLock(path, thread_local=False, preserve_lock_file=True)
+    try:
+        lock.acquire(timeout=0.3)  # A reader that asks whether the run is alive holds it for an instant.
+    except Timeout:
+        owner = layout.decode(path.read_bytes()) or {}
+        raise UsageError(
+            f"{run_dir} is in use by process {owner.get('pid', '?')} on {owner.get('host', '?')}. "
+            "Stop that run, or choose another run directory."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        logger.warning("The file system of %s has no locks: nothing keeps a second run out.", run_dir)
+    path.write_bytes(encode({"host": socket.gethostname(), "pid": os.getpid()}))
+    return lock
 
 
 def _step_number(step: Any) -> int:

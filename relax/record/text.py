@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 # Escape sequences drive a terminal, and the bidirectional controls reorder what is around them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -61,6 +65,8 @@ def moment(timestamp: Any) -> str:
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     """Aligned columns. Nothing is cut to the terminal's width, so the output can be piped."""
-    cells = [[" ".join(printable(cell).splitlines()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    for row in rows:
+        grid.add_row(*(Text(" ".join(printable(cell).splitlines())) for cell in row))
+    lines = Console(width=2**24).render_lines(grid, pad=False)
+    return "\n".join(indent + "".join(segment.text for segment in line).rstrip() for line in lines)

@@ -1,5 +1,6 @@
 """Appends lines to a run's journals from a thread, so that a slow or full disk never holds up training."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -10,8 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from relax.errors import RelaxError
-from relax.record.layout import JOURNALS, SAMPLES, decode
-from relax.record.lock import HEARTBEAT_S
+from relax.record.layout import HEARTBEAT_S, JOURNALS, SAMPLES, decode
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,8 @@ class Writer:
                 failing = True
             if due:
                 synced = time.monotonic()
-                self._heartbeat()
+                with contextlib.suppress(OSError):
+                    self._heartbeat()
 
 
 def _open_journal(path: Path) -> BinaryIO:

@@ -13,17 +13,18 @@ from relax.checkpoint.store import CheckpointStore
 from relax.config.data import paths_of
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
-from relax.preflight.layout import plan_layout, plural
-from relax.preflight.plan import Plan, Report, check_model
+from relax.preflight.checks import check_model
 from relax.preflight.stand_ins import StandInTask
-from relax.preflight.task import Task
 from relax.record import Run
 from relax.rehearsal import proofs
 from relax.rehearsal.model import EXPERT_COUNTS, write_model
 from relax.rehearsal.prompts import Excerpt
-from relax.rehearsal.scoring import Scoring, try_answers
+from relax.rehearsal.scoring import TieBreaker, try_answers
 from relax.rehearsal.settings import LAST_STEP, SAVED_STEP, data_parallel_size, shrink_settings
 from relax.runtime.job import run_job
+from relax.training.layout import plan_layout, plural
+from relax.training.plan import Plan, Report
+from relax.training.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -36,28 +37,36 @@ class Rehearsal:
     def __init__(self, job: Plan, folder: Path, cap: int, keep_engine: bool) -> None:
         _refuse_what_cannot_shrink(job)
         self._job, self._layout = job, plan_layout(job.settings, 0)
-        self._scoring, tokenizer = Scoring(job.settings), job.task.tokenizer
+        self._scoring, tokenizer = TieBreaker(job.settings), job.task.tokenizer
         prompts = Excerpt(job.prompts, TRAINING_PROMPTS)
         held_out = {name: Excerpt(each, HELD_OUT_PROMPTS) for name, each in job.held_out.items()}
         small = shrink_settings(job.settings, self._layout, folder, prompts.longest, cap, keep_engine)
         stood_in = job.task.absent_data if isinstance(job.task, StandInTask) else frozenset()
         self._made_up_data = stood_in.issuperset(paths_of(small.prompt_data))
-        small = small.model_copy(
-            update={
-                "prompt_data": "" if self._made_up_data else small.prompt_data,
-                "rollout_stop_token_ids": [token for token in small.rollout_stop_token_ids if token < len(tokenizer)],
-            }
+        small = small.replace(
+            prompt_data="" if self._made_up_data else small.prompt_data,
+            rollout_stop_token_ids=[token for token in small.rollout_stop_token_ids if token < len(tokenizer)],
         )
         write_model(job.task.config, tokenizer, small, Path(small.hf_checkpoint))
         if small.teacher_load:
-            other = small.model_copy(update={"seed": small.seed + 1})
+            other = small.replace(seed=small.seed + 1)
             write_model(job.task.config, tokenizer, other, Path(small.teacher_load))
         demonstrations = job.demonstrations and Excerpt(job.demonstrations, TRAINING_PROMPTS)
         config = load_config(small.hf_checkpoint, small.trust_remote_code)
         self._small_layout = plan_layout(small, 0)
         report = check_model(small, config, self._small_layout, prompts.longest, here=True)
         task = Task(small, config, tokenizer, tuple(t for t in job.task.stop_token_ids if t < len(tokenizer)))
-        self.plan = Plan(small, task, prompts, dict(held_out), folder / "run", report, self._scoring, demonstrations)
+        self.plan = Plan(
+            small,
+            task,
+            prompts,
+            dict(held_out),
+            folder / "run",
+            self._small_layout,
+            report,
+            self._scoring,
+            demonstrations,
+        )
 
     def changes(self) -> Report:
         job, small, layout = self._job.settings, self.plan.settings, self._layout
@@ -89,7 +98,7 @@ class Rehearsal:
         plan, small = self.plan, self.plan.settings
         # A reward may penalise a response for nearing the limit, which these answers would exceed.
         limit = {"rollout_max_response_len": self._job.settings.rollout_max_response_len}
-        answers = try_answers(small.model_copy(update=limit), plan.prompts, plan.task.tokenizer)
+        answers = try_answers(small.replace(**limit), plan.prompts, plan.task.tokenizer)
         if small.eval_rm_type:
             for prompts in plan.held_out.values():
                 try_answers(small.for_evaluation(), prompts, plan.task.tokenizer)
@@ -166,7 +175,7 @@ class Rehearsal:
 
 
 def _refuse_what_cannot_shrink(job: Plan) -> None:
-    if sees_images(job.task.config) or not job.settings.declared.use_rollout:
+    if sees_images(job.task.config) or not job.settings.algorithm_spec.use_rollout:
         what = (
             "a model that sees images"
             if sees_images(job.task.config)

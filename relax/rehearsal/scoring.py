@@ -8,9 +8,9 @@ from typing import Any
 
 from relax.config.settings import Settings
 from relax.errors import RelaxError
-from relax.rewards.grader import Grader
+from relax.rewards.runner import RewardRunner
 from relax.rollout.filters import load_filter
-from relax.rollout.supply import Score
+from relax.rollout.scheduler import Score
 from relax.sample import Group, Prompt, Sample, SampleStatus
 
 # Random text never reaches the part of a reward that reads an answer. One of these usually does.
@@ -46,9 +46,9 @@ def try_answers(small: Settings, prompts: Iterable[Prompt], tokenizer: Any) -> t
         label = prompt.label[0] if isinstance(prompt.label, list) and prompt.label else prompt.label
         for response in [*(form.format(42 if label in (None, "") else label) for form in ANSWERS), "I cannot say."]:
             groups.append(_group(len(groups), prompt, [response] * small.n_samples_per_prompt, tokenizer))
-    with Grader(small) as grader:
+    with RewardRunner(small) as runner:
         try:
-            asyncio.run(grader.score([sample for group in groups for sample in group]))
+            asyncio.run(runner.score([sample for group in groups for sample in group]))
         except RelaxError as error:
             raise type(error)(f"on made-up answers to the job's prompts, {error}") from None
     rewards, forms = [None if group[0].failure[0] else group[0].reward for group in groups], len(ANSWERS) + 1
@@ -60,7 +60,7 @@ def try_answers(small: Settings, prompts: Iterable[Prompt], tokenizer: Any) -> t
     return sum(max(row[:-1]) for row in rows) / len(rows), sum(row[-1] for row in rows) / len(rows)
 
 
-class Scoring:
+class TieBreaker:
     """Adds a number from 0 to 1 to each real reward. Without it a group would tie, and have no gradient."""
 
     def __init__(self, job: Settings) -> None:

@@ -13,7 +13,7 @@ from relax.config.recording import RecordingSettings
 from relax.config.rewards import MODEL_REWARDS
 from relax.config.settings import Settings
 from relax.config.sglang import SGLangSettings
-from relax.preflight.layout import Layout
+from relax.training.layout import Layout
 
 SAVED_STEP, LAST_STEP = 2, 3
 PROMPTS, RESPONSES, RESPONSE_TOKENS = 4, 4, 16
@@ -70,15 +70,17 @@ def data_parallel_size(settings: MegatronSettings, ranks: int) -> int:
 
 def _placement(job: Settings, layout: Layout, cap: int, keep_engine: bool) -> dict[str, Any]:
     sizes = {name: min(size, cap) for name in PARALLEL_SIZES if (size := getattr(job, name))}
-    capped = job.model_copy(update=sizes)
+    capped = MegatronSettings.model_validate(sizes)
     ranks = capped.model_parallel_ranks
     replicated = data_parallel_size(job, layout.ranks) > 1 and data_parallel_size(capped, ranks) == 1
     if replicated and cap > 1 and ranks <= max(cap, RANKS_WORTH_REPLICATING):
         ranks *= 2
     apart = layout.gpus > 0 and not layout.colocate  # Such a job broadcasts its weights.
     return sizes | {
-        "resource": {"actor": (ranks, 0), "rollout": (1, 0)} | ({"critic": (1, 0)} if job.declared.use_critic else {}),
+        "resource": {"actor": (ranks, 0), "rollout": (1, 0)}
+        | ({"critic": (1, 0)} if job.algorithm_spec.use_critic else {}),
         "ray_address": "local",
+        "in_process": False,
         "rollout_backend": job.rollout_backend if keep_engine else "torch",
         "sglang_python": job.sglang_python,
         "weight_sync": "collective" if apart and job.weight_sync == "auto" else job.weight_sync,
@@ -126,7 +128,7 @@ def shrink_settings(
         "dtype": "float32",
         "lr": LEARNING_RATE,
         "rm_workers": 1,
-        "dynamic_sampling_filter_path": None,  # `Scoring` calls it, and overrules it.
+        "dynamic_sampling_filter_path": None,  # `TieBreaker` calls it, and overrules it.
         "sft_warmup_steps": min(job.sft_warmup_steps, 1),
         "teacher_load": job.teacher_load and str(folder / "teacher"),
         # A fault that a long run would ride out is what a rehearsal is there to show.

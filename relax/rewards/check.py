@@ -9,8 +9,8 @@ from relax.config.urls import without_secrets
 from relax.errors import UsageError
 from relax.labels import accepted_answers
 from relax.rewards.functions import Style, path_of
-from relax.rewards.grader import Grader, terms_of
 from relax.rewards.results import Fault
+from relax.rewards.runner import RewardRunner, terms_of
 from relax.sample import Prompt, Sample, SampleStatus
 
 PREFLIGHT_SECONDS = 5.0
@@ -46,8 +46,8 @@ def check_reward(settings: Settings, prompt: Prompt) -> str:
         environment_reward=0.0 if settings.drivers else None,
     )
     quick = {"rm_workers": 1, "rm_retries": 0, "rm_timeout": min(settings.rm_timeout, PREFLIGHT_SECONDS)}
-    with Grader(settings.model_copy(update=quick)) as grader:
-        tried = {name: grader.try_out(name, sample) for name in terms if name not in MODEL_REWARDS}
+    with RewardRunner(settings.replace(**quick)) as runner:
+        tried = {name: runner.try_out(name, sample) for name in terms if name not in MODEL_REWARDS}
     line = " + ".join(
         _describe(name, terms[name], tried[name][0] if name in tried else Style(), settings) for name in terms
     )
@@ -74,4 +74,5 @@ def _describe(name: str, weight: float, style: Style, settings: Settings) -> str
         template = settings.genrm_template if name == "genrm" else "reference"
         return f"{text} ({settings.genrm_model_path}{where}; {template} template; verdicts by {settings.genrm_verdict})"
     traits = ["async"] * style.concurrent + ["batched"] * style.batched
+    traits += ["in this process, without --rm-timeout"] * (settings.in_process and name in settings.own_rewards)
     return f"{text} ({', '.join(traits)})" if traits else text

@@ -16,8 +16,11 @@ from relax.rewards import text
 from relax.rewards.results import Fault, Outcome, Score, outcome_of
 from relax.sample import Sample
 
-HARMLESS = ("exact", "f1", "environment")
+INLINE_REWARDS = ("exact", "f1", "environment")
 """Rewards that cannot spin or crash, and so need no process of their own."""
+
+
+FIELDS = ("prompt", "response", "label", "metadata", "answer")
 
 
 class Style(NamedTuple):
@@ -69,6 +72,8 @@ def load_reward(name: str, settings: RewardSettings) -> Reward:
     path = path_of(name, settings)
     try:
         function = import_function(path)
+        if not settings.group_rm and (call := _plain_call(function)):
+            return Reward(call, Style(_is_async(function)), settings, settings.reward_key)
         return Reward(function, _style(function, settings), settings, settings.reward_key)
     except UsageError as error:
         raise UsageError(f"cannot use the reward {path}: {error}") from None
@@ -87,7 +92,7 @@ def _built_in(name: str, settings: RewardSettings) -> Callable[..., Any]:
     if name == "format":
         pattern = re.compile(settings.rm_format_regex or "", re.DOTALL)
         return lambda _, sample: pattern.search(sample.response) is not None
-    compare = getattr(text if name in HARMLESS else importlib.import_module("relax.rewards.maths"), name)
+    compare = getattr(text if name in INLINE_REWARDS else importlib.import_module("relax.rewards.maths"), name)
     return lambda _, sample: compare(_marked(sample), sample.label)
 
 
@@ -105,6 +110,21 @@ def _from_the_episode(_: Any, sample: Sample) -> float:
     return sample.environment_reward
 
 
+def _plain_call(function: Callable[..., Any]) -> Callable[[Any, Sample], Any] | None:
+    """How to call a function that takes just the sample, or some of its fields by name."""
+    parameters = inspect.signature(function).parameters
+    needed = {name for name, p in parameters.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD}
+    if needed and needed <= set(FIELDS):
+        return lambda _, sample: function(**{name: getattr(sample, name) for name in parameters if name in FIELDS})
+    if len(parameters) == 1 and re.fullmatch(r"sample|\w", next(iter(parameters))):
+        return lambda _, sample: function(sample)
+    return None
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 def _style(function: Callable[..., Any], settings: RewardSettings) -> Style:
     signature = inspect.signature(function)
     try:
@@ -112,9 +132,9 @@ def _style(function: Callable[..., Any], settings: RewardSettings) -> Style:
     except TypeError:
         raise UsageError(
             f"it takes ({', '.join(signature.parameters)}), but is called as function(args, sample). "
-            "Read sample.prompt, sample.response, sample.label and sample.metadata."
+            f"It may also take just (sample), or any of ({', '.join(FIELDS)})."
         ) from None
     parameter = signature.parameters[list(bound.arguments)[-1]]
     annotated = re.match(r"(<class ')?([\w.]+\.)?(list|List|Sequence)\b[^|]*$", str(parameter.annotation))
     batched = settings.group_rm or parameter.name == "samples" or annotated is not None
-    return Style(inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__), batched)
+    return Style(_is_async(function), batched)

@@ -54,7 +54,8 @@ class _Server:
     def serve(self) -> None:
         asyncio.set_event_loop(self._loop)
         try:
-            names = self._settings.reward_terms().keys() - set(MODEL_REWARDS)
+            elsewhere = {*MODEL_REWARDS, *(self._settings.own_rewards if self._settings.in_process else ())}
+            names = self._settings.reward_terms().keys() - elsewhere
             styles = {name: self._reward(name).style for name in names}
         except UsageError as error:
             self._channel.sendall(frame(error))

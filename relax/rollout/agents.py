@@ -17,9 +17,9 @@ from relax.importing import import_for
 from relax.masking import is_secret, masked
 from relax.process import without_proxy
 from relax.rewards.results import Fault, outcome_of, was_killed
-from relax.rollout.openai_api import MODEL, Desk
+from relax.rollout.openai_api import MODEL, AgentSessions
 from relax.rollout.turns import Episode
-from relax.tasks import call_users
+from relax.tasks import call_user_fn
 
 OFFERED = ("client", "base_url", "api_key", "model", "prompt", "messages", "sample", "args")
 OWN_SERVICES = (
@@ -36,9 +36,9 @@ OWN_SERVICES = (
 )
 
 
-async def play_agent(desk: Desk, episode: Episode) -> None:
+async def play_agent(sessions: AgentSessions, episode: Episode) -> None:
     run = _run_function if episode.settings.agent else _run_command
-    with desk.serving(episode.transcript) as (url, key):
+    with sessions.serving(episode.transcript) as (url, key):
         try:
             result = await run(episode, url, key)
         except Exception:
@@ -63,11 +63,11 @@ def _no_certificates() -> ssl.SSLContext:
 
 
 async def _run_function(episode: Episode, url: str, key: str) -> Any:
-    agent, settings = import_for("--agent", episode.settings.agent), episode.settings
+    agent, settings = import_for("--agent", episode.settings.agent or ""), episode.settings
     values = [None, url, key, MODEL, episode.sample.prompt, episode.opening(), episode.sample, settings]
     given = {name: value for name, value in zip(OFFERED, values, strict=True) if name in parameters(agent)}
     if "client" not in given:
-        return await call_users(agent, **given)
+        return await call_user_fn(agent, **given)
     import openai
 
     kinds = (openai.OpenAI, openai.DefaultHttpxClient)
@@ -76,9 +76,9 @@ async def _run_function(episode: Episode, url: str, key: str) -> Any:
     http = kinds[1](verify=_no_certificates(), trust_env=False)
     client = kinds[0](base_url=url, api_key=key, timeout=settings.episode_timeout, http_client=http)
     try:
-        return await call_users(agent, **given | {"client": client})
+        return await call_user_fn(agent, **given | {"client": client})
     finally:
-        await call_users(client.close)
+        await call_user_fn(client.close)
 
 
 def _is_the_runs_own(variable: str) -> bool:

@@ -80,7 +80,7 @@ def _parameters(episode: Episode) -> dict[str, Any]:
 
 
 async def play_custom(episode: Episode) -> Sample:
-    function = import_for("--custom-generate-function-path", episode.settings.custom_generate_function_path)
+    function = import_for("--custom-generate-function-path", episode.settings.custom_generate_function_path or "")
     episode.sample.tokens = list(episode.prompt.tokens)
     _current.set(progress := _Progress(episode))
     sample = await function(episode.settings, episode.sample, _parameters(episode))

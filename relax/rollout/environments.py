@@ -11,27 +11,27 @@ from relax.rollout.tools import Toolbox
 from relax.rollout.transcript import EpisodeOver
 from relax.rollout.turns import Episode
 from relax.sample import Messages
-from relax.tasks import call_users
+from relax.tasks import call_user_fn
 
 
 async def play_environment(episode: Episode) -> None:
     settings, environment = episode.settings, None
     if settings.environment:
         kind = import_for("--environment", settings.environment)
-        environment = await call_users(kind, *[settings] * ("args" in parameters(kind)))
+        environment = await call_user_fn(kind, *[settings] * ("args" in parameters(kind)))
     try:
         with contextlib.suppress(EpisodeOver):
             await _converse(episode, environment)
     finally:
         if hasattr(environment, "close"):
-            await call_users(environment.close)  # type: ignore[union-attr]
+            await call_user_fn(environment.close)  # type: ignore[union-attr]
 
 
 async def _converse(episode: Episode, environment: Any) -> None:
     messages, sample = episode.opening(), episode.sample
     if environment is not None:
         sample.environment_reward = 0.0
-        if (first := await call_users(environment.reset, sample)) is not None:
+        if (first := await call_user_fn(environment.reset, sample)) is not None:
             messages = _as_messages(first)
     toolbox = Toolbox(episode.settings, getattr(environment, "tools", ()))
     tools = episode.prompt.tools if environment is None or not hasattr(environment, "tools") else toolbox.definitions
@@ -47,7 +47,7 @@ async def _converse(episode: Episode, environment: Any) -> None:
             continue
         if environment is None:
             return
-        observation, reward, done = _outcome(await call_users(environment.step, turn.message["content"]))
+        observation, reward, done = _outcome(await call_user_fn(environment.step, turn.message["content"]))
         sample.environment_reward = (sample.environment_reward or 0.0) + reward
         if done:
             return

@@ -1,15 +1,11 @@
-"""Turns prompts into groups of samples, and samples into trajectories."""
+"""The Episodes protocol, which turns prompts into groups of samples, and the conversion of those to trajectories."""
 
 import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from relax.backends.protocols import Request, Sampling
-from relax.chat.format import ChatFormat
-from relax.rollout.generation import Generate, Whole, generate_whole, response_text, seed_of
 from relax.sample import Batch, Group, Prompt, Sample, SampleStatus, Trajectory
 
 
@@ -31,41 +27,6 @@ def new_sample(prompt: Prompt, index: int, number: int, group_size: int) -> Samp
         metadata=dict(prompt.metadata),
         multimodal_inputs={"images": list(prompt.images)} if prompt.images else None,
     )
-
-
-@dataclass(frozen=True)
-class OneTurn:
-    generate: Generate
-    format: ChatFormat
-    sampling: Sampling
-    group_size: int
-    seed: int
-
-    async def run(self, prompts: dict[int, Prompt]) -> list[Group]:
-        numbers = range(self.group_size)
-        requests = [
-            Request(prompt.tokens, [seed_of(self.seed, index, n, 0) for n in numbers], self.sampling, prompt.images)
-            for index, prompt in prompts.items()
-        ]
-        answers = await generate_whole(self.generate, requests)
-        return [self._group(*item, wholes) for item, wholes in zip(prompts.items(), answers, strict=True)]
-
-    def _group(self, index: int, prompt: Prompt, wholes: list[Whole]) -> Group:
-        group = [self._sample(index, number, prompt, whole) for number, whole in enumerate(wholes)]
-        markers, opened = self.format.reasoning_after_tokens(prompt.tokens)
-        for sample in group:
-            sample.answer = self.format.split(sample.response, markers, opened)[1]
-        return group
-
-    def _sample(self, index: int, number: int, prompt: Prompt, whole: Whole) -> Sample:
-        sample, completion = new_sample(prompt, index, number, self.group_size), whole.completion
-        sample.tokens = np.concatenate([np.array(prompt.tokens, np.int32), completion.tokens])
-        sample.response = completion.text or response_text(self.format.tokenizer, completion)
-        sample.response_length, sample.rollout_log_probs = len(completion.tokens), completion.log_probs
-        sample.weight_versions, sample.routed_experts = whole.versions, completion.routed_experts
-        sample.engine_seconds = completion.seconds
-        sample.status = SampleStatus.COMPLETED if completion.finish == "stop" else SampleStatus.TRUNCATED
-        return sample
 
 
 def sampled_tokens(sample: Sample) -> int:

@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
 from relax.progress import progress
-from relax.rewards.grader import lowest_reward
+from relax.rewards.runner import lowest_reward
 from relax.rollout.accuracy import is_right_or_wrong, pass_at_k
 from relax.rollout.episodes import Episodes
 from relax.rollout.metrics import of_samples
+from relax.rollout.scheduler import Score
 from relax.rollout.sources import examples_of
-from relax.rollout.supply import Score
 from relax.sample import Batch, Group
 
 SAMPLES_A_CALL = 4096

@@ -3,21 +3,23 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relax.backends.protocols import Completion, Request
+from relax.backends.protocols import Completion, Request, Sampling
+from relax.chat.format import ChatFormat
 from relax.errors import Diverged
-from relax.sample import Ints
+from relax.rollout.episodes import new_sample
+from relax.sample import Group, Ints, Prompt, Sample, SampleStatus
 
 Generate = Callable[[Sequence[Request]], Awaitable[list[list[Completion]]]]
 
 GATHERING_SECONDS = 0.005
 
 
-class Whole(NamedTuple):
+class MergedCompletion(NamedTuple):
     completion: Completion
     versions: Ints
     """Of the weights, for each token."""
@@ -37,7 +39,7 @@ def response_text(tokenizer: Any, completion: Completion) -> str:
     return decode(tokenizer, completion.tokens[:-1] if completion.finish == "stop" else completion.tokens)
 
 
-async def generate_whole(generate: Generate, requests: Sequence[Request]) -> list[list[Whole]]:
+async def generate_to_the_end(generate: Generate, requests: Sequence[Request]) -> list[list[MergedCompletion]]:
     """A response that was interrupted goes on from its own token ids."""
     pieces: list[list[list[Completion]]] = [[[] for _ in request.seeds] for request in requests]
     while work := [
@@ -66,7 +68,7 @@ def _remaining(request: Request, responses: list[list[Completion]]) -> list[tupl
     return work
 
 
-def _joined(pieces: list[Completion]) -> Whole:
+def _joined(pieces: list[Completion]) -> MergedCompletion:
     whole = pieces[-1]
     versions = np.broadcast_to(np.int32(whole.weight_version), whole.tokens.shape)
     if len(pieces) > 1:
@@ -78,7 +80,44 @@ def _joined(pieces: list[Completion]) -> Whole:
             f"the engine's log-probs are NaN under weight version {whole.weight_version}: the model has diverged. "
             "Lower --lr, and start again from an earlier checkpoint."
         )
-    return Whole(whole, versions)
+    return MergedCompletion(whole, versions)
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    """Episodes that are one response to the prompt."""
+
+    generate: Generate
+    format: ChatFormat
+    sampling: Sampling
+    group_size: int
+    seed: int
+
+    async def run(self, prompts: dict[int, Prompt]) -> list[Group]:
+        numbers = range(self.group_size)
+        requests = [
+            Request(prompt.tokens, [seed_of(self.seed, index, n, 0) for n in numbers], self.sampling, prompt.images)
+            for index, prompt in prompts.items()
+        ]
+        answers = await generate_to_the_end(self.generate, requests)
+        return [self._group(*item, completions) for item, completions in zip(prompts.items(), answers, strict=True)]
+
+    def _group(self, index: int, prompt: Prompt, completions: list[MergedCompletion]) -> Group:
+        group = [self._sample(index, number, prompt, merged) for number, merged in enumerate(completions)]
+        markers, opened = self.format.reasoning_after_tokens(prompt.tokens)
+        for sample in group:
+            sample.answer = self.format.split(sample.response, markers, opened)[1]
+        return group
+
+    def _sample(self, index: int, number: int, prompt: Prompt, merged: MergedCompletion) -> Sample:
+        sample, completion = new_sample(prompt, index, number, self.group_size), merged.completion
+        sample.tokens = np.concatenate([np.array(prompt.tokens, np.int32), completion.tokens])
+        sample.response = completion.text or response_text(self.format.tokenizer, completion)
+        sample.response_length, sample.rollout_log_probs = len(completion.tokens), completion.log_probs
+        sample.weight_versions, sample.routed_experts = merged.versions, completion.routed_experts
+        sample.engine_seconds = completion.seconds
+        sample.status = SampleStatus.COMPLETED if completion.finish == "stop" else SampleStatus.TRUNCATED
+        return sample
 
 
 class Sampler:
@@ -87,12 +126,12 @@ class Sampler:
 
     def __init__(self, generate: Generate) -> None:
         self._generate = generate
-        self._gathering: dict[object, tuple[list[int], asyncio.Task[list[Whole]]]] = {}
+        self._gathering: dict[object, tuple[list[int], asyncio.Task[list[MergedCompletion]]]] = {}
         self._waiting: dict[object, int] = {}
         self.failure: Exception | None = None
         """What the engines raised. It ends the run, even if the user's code has swallowed it."""
 
-    async def sample(self, request: Request) -> Whole:
+    async def sample(self, request: Request) -> MergedCompletion:
         key = tuple(request.tokens), request.sampling, request.images
         if key not in self._gathering:
             self._gathering[key] = [], asyncio.create_task(self._send(key, request))
@@ -110,11 +149,11 @@ class Sampler:
                 if self._gathering.get(key, (None, None))[1] is task:
                     del self._gathering[key]
 
-    async def _send(self, key: object, request: Request) -> list[Whole]:
+    async def _send(self, key: object, request: Request) -> list[MergedCompletion]:
         await asyncio.sleep(GATHERING_SECONDS)
         seeds, _ = self._gathering.pop(key)
         try:
-            return (await generate_whole(self._generate, [replace(request, seeds=seeds)]))[0]
+            return (await generate_to_the_end(self._generate, [replace(request, seeds=seeds)]))[0]
         except Exception as error:
             self.failure = self.failure or error
             raise

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from relax.rollout.episodes import sampled_tokens, trainable
-from relax.rollout.supply import Round
+from relax.rollout.scheduler import RolloutBatch
 from relax.sample import Sample, SampleStatus
 
 NGRAM = 4
@@ -53,7 +53,7 @@ def of_samples(samples: list[Sample]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
-def of_round(rollout: Round, version: int) -> dict[str, float]:
+def of_rollout(rollout: RolloutBatch, version: int) -> dict[str, float]:
     """Rewards and lengths include the dropped groups: a filter must not make the policy look better than it is."""
     everything = rollout.groups + [group for group, _ in rollout.dropped]
     deviations = np.array([np.std(_rewards(trainable(group))) for group in rollout.groups])

@@ -57,7 +57,7 @@ def episode_key(secret: str, episode: str) -> str:
     return "sk-" + hmac.digest(secret.encode(), episode.encode(errors="replace"), "sha256").hex()
 
 
-class Desk:
+class AgentSessions:
     """The episodes that agents may talk to now."""
 
     def __init__(self) -> None:

@@ -13,14 +13,14 @@ from relax.data.prompts import PromptSet
 from relax.data.stream import PromptStream
 from relax.errors import RelaxError
 from relax.rollout.episodes import to_batch
-from relax.rollout.supply import Round, Supply
+from relax.rollout.scheduler import RolloutBatch, RolloutScheduler
 from relax.sample import Batch, Prompt, Trajectory
 
 
 @dataclass(frozen=True)
-class Draw:
-    batch: Batch
-    rollout: Round | None
+class StepBatch:
+    trajectories: Batch
+    rollout: RolloutBatch | None
 
 
 def examples_of(rows: list[Prompt]) -> Batch:
@@ -35,16 +35,16 @@ def examples_of(rows: list[Prompt]) -> Batch:
 class Sources:
     """What a sample strategy draws from."""
 
-    def __init__(self, settings: Settings, supply: Supply | None, examples: PromptSet | None) -> None:
-        self._settings, self._supply = settings, supply
+    def __init__(self, settings: Settings, scheduler: RolloutScheduler | None, examples: PromptSet | None) -> None:
+        self._settings, self._scheduler = settings, scheduler
         self._stream = examples and PromptStream(examples, settings.seed, settings.rollout_shuffle)
         self._cursor = self._stream and self._stream.state()
         self._step = 0
-        self._rollout: Round | None = None
+        self._rollout: RolloutBatch | None = None
 
-    async def draw(self, step: int) -> Draw:
+    async def next_batch(self, step: int) -> StepBatch:
         """Call it once the engines hold the weights that the step will train. Raises TimeoutError on a stall."""
-        self._step, self._rollout, settings = step, None, self._settings.at(step)
+        self._step, self._rollout, settings = step, None, self._settings.for_step(step)
         strategy = parts.part(settings, "sample_strategy")
         try:
             batch = parts.call(strategy, settings, {"sources": self, "step": step})
@@ -56,12 +56,12 @@ class Sources:
         if not (isinstance(batch, list) and batch and all(isinstance(each, Trajectory) for each in batch)):
             raise RelaxError(f"the sample strategy must return a list of trajectories, not {batch!r:.80}.")
         self._cursor = self._stream and self._stream.state()
-        return Draw(batch, self._rollout)
+        return StepBatch(batch, self._rollout)
 
     async def rollouts(self) -> Batch:
-        if not self._supply or self._rollout:
+        if not self._scheduler or self._rollout:
             raise RelaxError("the sample strategy asks for rollouts twice in a step, or in a run that has none.")
-        self._rollout = await self._supply.next_round(self._step)
+        self._rollout = await self._scheduler.next_batch(self._step)
         return to_batch(self._rollout.groups, self._step - 1, partial(length_penalty, self._settings))
 
     def examples(self, rows: int) -> Batch:
@@ -71,16 +71,16 @@ class Sources:
 
     def progress(self) -> dict[str, int]:
         """Through the data that the latest step was drawn from."""
-        source = self._supply if self._rollout else self._stream
+        source = self._scheduler if self._rollout else self._stream
         return {"epoch": source.epoch, "prompts_skipped": source.skipped} if source else {}
 
     def state(self) -> dict[str, Any]:
         """The examples of a draw that was interrupted are not counted as taken."""
-        return {"supply": self._supply and self._supply.state(), "examples": self._cursor}
+        return {"supply": self._scheduler and self._scheduler.state(), "examples": self._cursor}
 
     def restore(self, state: dict[str, Any], step: int) -> None:
-        if self._supply:
-            self._supply.restore(state["supply"], step)
+        if self._scheduler:
+            self._scheduler.restore(state["supply"], step)
         if self._stream and state.get("examples"):
             self._stream.restore(state["examples"])
             self._cursor = state["examples"]

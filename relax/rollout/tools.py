@@ -15,7 +15,7 @@ from relax.config.episodes import EpisodeSettings
 from relax.errors import UsageError
 from relax.importing import import_for
 from relax.masking import masked
-from relax.tasks import call_users
+from relax.tasks import call_user_fn
 
 
 def definition(function: Any) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Toolbox:
         deadline = asyncio.timeout(self._settings.tool_timeout)
         try:
             async with deadline:
-                result = await call_users(self._functions[call["name"]], **call["arguments"])
+                result = await call_user_fn(self._functions[call["name"]], **call["arguments"])
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())

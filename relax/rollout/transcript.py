@@ -19,7 +19,7 @@ from relax.chat.messages import call_id
 from relax.chat.template import PLACEHOLDER
 from relax.data.encoding import PromptEncoder
 from relax.errors import BadRow
-from relax.rollout.generation import Sampler, Whole, decode, seed_of
+from relax.rollout.generation import MergedCompletion, Sampler, decode, seed_of
 from relax.sample import Ints, Messages, Sample, SampleStatus
 
 
@@ -110,14 +110,14 @@ class Transcript:
         self._sample.answer = reply.answer
         return Turn(message, reply.calls, self.cut_off, len(context), count)
 
-    async def sample(self, request: Request) -> Whole:
+    async def sample(self, request: Request) -> MergedCompletion:
         try:
             return await self._sampler.sample(request)
         except asyncio.CancelledError:
             self.interrupted = True
             raise
 
-    def keep(self, request: Request, whole: Whole) -> None:
+    def keep(self, request: Request, whole: MergedCompletion) -> None:
         """Holds what a generate function sampled, to be trained on if the function fails to make a sample of it."""
         self._sequences.clear()
         self._extend(_Sequence([], list(request.tokens), request.images), "", [], whole, len(whole.completion.tokens))
@@ -147,7 +147,7 @@ class Transcript:
         images = tuple((self._sample.multimodal_inputs or {}).get("images", ())) if shown else ()
         return _Sequence([], self._encoder.with_images(self._encoder.ids(text), images), images), []
 
-    def _until(self, whole: Whole, stop: tuple[str, ...]) -> tuple[int, str, bool]:
+    def _until(self, whole: MergedCompletion, stop: tuple[str, ...]) -> tuple[int, str, bool]:
         """How many tokens count, their text, and whether that was cut off. It ends where a stop string is complete."""
         tokens, stopped, tokenizer = whole.completion.tokens, whole.completion.finish == "stop", self._encoder.tokenizer
         text = decode(tokenizer, tokens[: len(tokens) - stopped])
@@ -161,7 +161,7 @@ class Transcript:
         text = decode(tokenizer, tokens[:high])
         return high, text[: min(text.index(word) for word in stop if word in text)], False
 
-    def _extend(self, sequence: _Sequence, text: str, new: list[int], whole: Whole, count: int) -> None:
+    def _extend(self, sequence: _Sequence, text: str, new: list[int], whole: MergedCompletion, count: int) -> None:
         completion = whole.completion
         self._sample.engine_seconds += completion.seconds
         if not count:

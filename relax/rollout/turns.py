@@ -1,4 +1,4 @@
-"""Runs episodes of several turns side by side, each within its limits. A `Play` says what happens in one."""
+"""Runs episodes of several turns side by side, each within its limits. A `EpisodeFn` says what happens in one."""
 
 import asyncio
 import copy
@@ -14,7 +14,7 @@ from relax.rollout.episodes import new_sample
 from relax.rollout.generation import Generate, Sampler, seed_of
 from relax.rollout.transcript import Limits, Transcript
 from relax.sample import Group, Messages, Prompt, Sample, SampleStatus
-from relax.tasks import all_of
+from relax.tasks import task_group
 
 
 @dataclass
@@ -34,15 +34,15 @@ class Episode:
         return list(prompt) if isinstance(prompt, list) else [*system, {"role": "user", "content": prompt}]
 
 
-Play: TypeAlias = Callable[[Episode], Awaitable[Sample | None]]
+EpisodeFn: TypeAlias = Callable[[Episode], Awaitable[Sample | None]]
 """Returns a sample only if it has filled in the tokens itself, without the transcript."""
 
 
-class SeveralTurns:
+class MultiTurn:
     def __init__(
         self,
         settings: Settings,
-        play: Play,
+        play: EpisodeFn,
         generate: Generate,
         encoder: PromptEncoder,
         sampling: Sampling,
@@ -59,8 +59,9 @@ class SeveralTurns:
 
     async def run(self, prompts: dict[int, Prompt]) -> list[Group]:
         size = self.group_size
-        samples = await all_of(*(self._one(p, index, n) for index, p in prompts.items() for n in range(size)))
-        return [samples[start : start + size] for start in range(0, len(samples), size)]
+        async with task_group() as tasks:
+            groups = [[tasks.create_task(self._one(p, index, n)) for n in range(size)] for index, p in prompts.items()]
+        return [[task.result() for task in group] for group in groups]
 
     async def _one(self, prompt: Prompt, index: int, number: int) -> Sample:
         sample, seed = new_sample(prompt, index, number, self.group_size), seed_of(self._seed, index, number)

@@ -1,1 +1,1 @@
-"""The part that runs on Ray: placement, actors, Serve fronts, and the loop that drives them."""
+"""Where the roles run: in this process (`local`), or on a Ray cluster (`ray`)."""

@@ -1,71 +1,86 @@
-"""What every HTTP route of a run shares: the token, and limits on a request."""
+"""The controller's HTTP server, and the OpenAI route through which agents reach the policy."""
 
+import asyncio
+import contextlib
 import hmac
-from collections.abc import Awaitable, Callable
+import socket
+from collections.abc import AsyncIterator
 from typing import Any
 
+import uvicorn
+from fastapi import FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse, Response
 from pydantic_core import from_json
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
 
-from relax.errors import RelaxError, UsageError
-from relax.jobs.auth import find_token
+from relax.rollout.openai_api import MODEL, AgentSessions, as_events, episode_key, refusal
 
 MAX_BODY_BYTES = 1 << 16
 MAX_TEXT_BODY_BYTES = 1 << 23
-"""For a conversation: some two million tokens."""
-
-Handler = Callable[[Any], Awaitable[Any]]
-"""From the request's JSON body, or None, to the answer's."""
+"""For a conversation: about two million tokens."""
 
 
-class Refused(Exception):
-    def __init__(self, status: int, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
-
-
-def path_of(request: Request) -> str:
-    return request.url.path.removeprefix(request.scope.get("root_path", ""))
-
-
-def carries(request: Request, token: str | None) -> bool:
+def require_token(request: Request, token: str | None, message: str) -> None:
     offered = request.headers.get("authorization", "").encode()
-    return bool(token) and hmac.compare_digest(offered, f"Bearer {token}".encode())
+    if not (token and hmac.compare_digest(offered, f"Bearer {token}".encode())):
+        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
-async def read_json(request: Request, limit: int) -> Any:
-    body, declared = bytearray(), request.headers.get("content-length", "")
-    too_large = Refused(413, f"The body is over {limit} bytes.")
-    if declared.isdecimal() and int(declared) > 2 * limit:  # One that is a little over is read, so its sender hears us.
-        raise too_large
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
-            raise too_large
+            raise HTTPException(413, f"The body is over {limit} bytes.")
+    return bytes(body)
+
+
+async def read_json(request: Request, limit: int) -> Any:
+    body = await read_body(request, limit)
     try:
         return from_json(body, allow_inf_nan=False) if body else None
     except ValueError as error:
-        raise Refused(400, f"The body is not JSON: {error}.") from None
+        raise HTTPException(400, f"The body is not JSON: {error}.") from None
 
 
-class Routes:
-    """Serve itself checks no token. `protected` is false only on a cluster whose owner switched auth off."""
+async def error_response(request: Request, error: Any) -> Response:
+    """An agent's client expects OpenAI's form of an error."""
+    body = refusal(error.status_code, error.detail)[1] if "/episodes/" in request.url.path else {"error": error.detail}
+    return JSONResponse(body, error.status_code, error.headers)
 
-    def __init__(self, protected: bool, handlers: dict[tuple[str, str], Handler], limit: int = MAX_BODY_BYTES) -> None:
-        self._protected, self._token, self._handlers, self._limit = protected, find_token(), handlers, limit
 
-    async def __call__(self, request: Request) -> Response:
-        if self._protected and not carries(request, self._token):
-            message = "Send the cluster's token as `Authorization: Bearer TOKEN`."
-            return JSONResponse({"error": message}, 401, {"WWW-Authenticate": "Bearer"})
-        if not (handler := self._handlers.get((request.method, path_of(request)))):
-            return JSONResponse({"error": f"The routes are: {', '.join(map(' '.join, self._handlers))}."}, 404)
+def agent_routes(sessions: AgentSessions) -> FastAPI:
+    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((HTTPException, 404, 405), error_response))
+
+    def authorize(request: Request, episode: str) -> None:
+        require_token(request, episode_key(sessions.secret, episode), "Send this episode's own API key.")
+
+    @app.get("/episodes/{episode}/v1/models")
+    async def models(request: Request, episode: str) -> Any:
+        authorize(request, episode)
+        return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "relax"}]}
+
+    @app.post("/episodes/{episode}/v1/chat/completions")
+    async def chat_completions(request: Request, episode: str) -> Response:
+        authorize(request, episode)
+        body = await read_json(request, MAX_TEXT_BODY_BYTES)
+        status, result = await sessions.answer(episode, body)
+        if status == 200 and body.get("stream"):
+            usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
+            return Response(as_events(result, usage), media_type="text/event-stream")
+        return JSONResponse(result, status)
+
+    return app
+
+
+@contextlib.asynccontextmanager
+async def serving(app: FastAPI) -> AsyncIterator[str]:
+    """Serves the app on a loopback port, on the running event loop. Gives its URL."""
+    config = uvicorn.Config(app, log_config=None, log_level="error", lifespan="off", timeout_graceful_shutdown=1)
+    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
+        server = uvicorn.Server(config)
+        task = asyncio.create_task(server._serve([listener]))  # `serve` would take over Ctrl-C.
         try:
-            return JSONResponse(await handler(await read_json(request, self._limit)))
-        except Refused as refusal:
-            return JSONResponse({"error": str(refusal)}, refusal.status)
-        except (UsageError, ValueError) as error:
-            return JSONResponse({"error": str(error)}, 400)
-        except RelaxError as error:
-            return JSONResponse({"error": str(error)}, 503)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await task

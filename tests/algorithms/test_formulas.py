@@ -29,7 +29,7 @@ def random_batch(seed, settings, size=6):
     """Trajectories that carry every field, and the policy's log-probs of them."""
     rng, batch = np.random.default_rng(seed), []
     for index in range(size):
-        length = 1 if settings.declared.trains_scorer else int(rng.integers(1, LIMIT + 1))
+        length = 1 if settings.algorithm_spec.trains_scorer else int(rng.integers(1, LIMIT + 1))
         now = -rng.exponential(1, length)
         near = {f"{name}_log_probs": now + rng.normal(0, 0.3, length) for name in ("old", "ref", "rollout")}
         fields = near | {"now": now, "advantages": np.full(length, rng.normal()), "scores": np.full(length, index % 3)}

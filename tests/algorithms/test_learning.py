@@ -9,7 +9,7 @@ import torch
 
 from relax.errors import UsageError
 from relax.rollout.sources import examples_of
-from tests.local import Local, plan_of, write_rows
+from tests.runs import Trained, plan_of, write_rows
 from tests.tiny import save_tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def files(tmp_path_factory):
     ids=lambda options: options["algorithm"].rpartition(":")[2] + "-lora" * ("lora_rank" in options),
 )
 def test_rl_raises_the_reward(tiny_model, files, options):
-    run = Local(
+    run = Trained(
         letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], global_batch_size=16, **SMALL | options
     )
     before, after = run.ends("reward_mean")
@@ -54,7 +54,7 @@ def test_rl_raises_the_reward(tiny_model, files, options):
 
 def test_a_second_epoch_is_held_against_the_policy_that_sampled(tiny_model, files):
     options = SMALL | {"hf_checkpoint": tiny_model, "prompt_data": files["prompts"], "num_rollout": 1}
-    once, twice = (Local(letters, ppo_epochs=epochs, **options).steps[0] for epochs in (1, 2))
+    once, twice = (Trained(letters, ppo_epochs=epochs, **options).steps[0] for epochs in (1, 2))
     assert once["clip_fraction"] == 0 < twice["clip_fraction"]
     assert twice["logprob_gap_max"] < 1e-3
 
@@ -67,7 +67,7 @@ def test_the_documented_example_is_the_file_that_runs_and_is_short():
 
 def test_ppo_trains_only_its_critic_at_first_and_then_raises_the_reward(tiny_model, files):
     options = {"algorithm": "ppo", "rollout_batch_size": 32, "num_critic_only_steps": 6, "num_rollout": 22}
-    run = Local(letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], **SMALL | options)
+    run = Trained(letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], **SMALL | options)
     assert ["grad_norm" in row for row in run.steps] == [False] * 6 + [True] * 16
     assert run.steps[5]["value_loss"] < run.steps[0]["value_loss"]
     assert run.ends("reward_mean")[1] > run.ends("reward_mean")[0] + 0.15
@@ -76,8 +76,8 @@ def test_ppo_trains_only_its_critic_at_first_and_then_raises_the_reward(tiny_mod
 
 def test_mix_learns_from_its_expert_and_from_the_reward(tiny_model, files):
     options = {"algorithm": "mix", "sft_data": files["demonstrations"], "global_batch_size": 16}
-    run = Local(letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], **SMALL | options)
-    assert [sum(t.is_example for t in draw.batch) for draw in run.draws] == [32] * 12
+    run = Trained(letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], **SMALL | options)
+    assert [sum(t.is_example for t in batch.trajectories) for batch in run.batches] == [32] * 12
     assert run.ends("expert_loss")[1] < run.ends("expert_loss")[0] - 1
     assert run.ends("reward_mean")[1] > run.ends("reward_mean")[0] + 0.15
 
@@ -85,7 +85,9 @@ def test_mix_learns_from_its_expert_and_from_the_reward(tiny_model, files):
 def test_distillation_nears_the_teacher_without_a_reward(tiny_model, files, tmp_path):
     teacher = save_tiny_model(tmp_path, "qwen3", seed=1, hidden_size=96)
     options = {"algorithm": "distill", "teacher_load": teacher, "rm_type": None, "num_rollout": 20}
-    before, after = Local(hf_checkpoint=tiny_model, prompt_data=files["prompts"], **SMALL | options).ends("teacher_kl")
+    before, after = Trained(hf_checkpoint=tiny_model, prompt_data=files["prompts"], **SMALL | options).ends(
+        "teacher_kl"
+    )
     assert 0 < after < 0.85 * before
 
 
@@ -101,7 +103,7 @@ def test_distillation_nears_the_teacher_without_a_reward(tiny_model, files, tmp_
     ids=str,
 )
 def test_learning_from_examples_lowers_their_loss(tiny_model, files, kind, options):
-    run = Local(hf_checkpoint=tiny_model, prompt_data=files[kind], **SMALL | options)
+    run = Trained(hf_checkpoint=tiny_model, prompt_data=files[kind], **SMALL | options)
     assert len(run.steps) == (24 if "num_epoch" in options else 12)
     found = run.learner.assess(examples_of(list(run.plan.prompts)))
     assert found["loss"] < 0.6 * run.steps[0]["loss"]
@@ -112,10 +114,10 @@ def test_learning_from_examples_lowers_their_loss(tiny_model, files, kind, optio
 
 def test_the_warm_up_is_sft_and_then_rl_takes_over(tiny_model, files):
     options = {"sft_data": files["demonstrations"], "sft_warmup_steps": 8, "sft_batch_size": 3, "sft_lr": 1e-2}
-    run = Local(letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], use_kl_loss=True, **SMALL | options)
-    assert [(len(d.batch), row["lr"]) for d, row in zip(run.draws, run.steps, strict=True)] == [(3, 1e-2)] * 8 + [
-        (32, 3e-3)
-    ] * 4
+    run = Trained(letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], use_kl_loss=True, **SMALL | options)
+    assert [(len(d.trajectories), row["lr"]) for d, row in zip(run.batches, run.steps, strict=True)] == [
+        (3, 1e-2)
+    ] * 8 + [(32, 3e-3)] * 4
     assert run.steps[7]["loss"] < run.steps[0]["loss"] - 2 and "kl_mean" not in run.steps[7]
     assert run.steps[8]["logprob_gap_max"] < 1e-3 < run.steps[8]["kl_mean"]
 
@@ -127,10 +129,10 @@ async def better_half(sources, step):
 
 def test_a_users_sample_strategy_and_the_profiler(tiny_model, files, tmp_path):
     options = {"sample_strategy": f"{__file__}:better_half", "num_rollout": 3, "profile_step_start": 2}
-    run = Local(
+    run = Trained(
         letters, hf_checkpoint=tiny_model, prompt_data=files["prompts"], run_dir=str(tmp_path), **SMALL | options
     )
-    assert [len(draw.batch) for draw in run.draws] == [17, 18, 19]
+    assert [len(batch.trajectories) for batch in run.batches] == [17, 18, 19]
     (trace,) = (tmp_path / "profile").iterdir()
     names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
     assert trace.name == "step-000002-rank-0.json" and "aten::mm" in names

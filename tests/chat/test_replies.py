@@ -9,7 +9,7 @@ import pytest
 from relax.backends.models import stop_token_ids
 from relax.chat.format import ChatFormat
 from relax.errors import UsageError
-from tests.local import plan_of, write_rows
+from tests.runs import plan_of, write_rows
 from tests.templates import tokenizer_for
 from tests.tiny import CHAT_TEMPLATE, EOS, real_template, tiny_tokenizer
 

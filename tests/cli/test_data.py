@@ -53,6 +53,6 @@ def test_bad_input_is_one_line_and_status_2(sheet, words, message):
 
 
 def test_data_and_rewards_load_neither_torch_nor_transformers():
-    code = "import sys, relax.cli.data, relax.data.stream, relax.rewards.grader; print(*sys.modules)"
+    code = "import sys, relax.cli.data, relax.data.stream, relax.rewards.runner; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "ray", "sympy", "pyarrow"} & set(modules)

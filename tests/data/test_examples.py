@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from relax.cli.main import main
 from relax.errors import UsageError
-from tests.local import Local, plan_of, write_rows
+from tests.runs import Trained, plan_of, write_rows
 from tests.tiny import real_template, save_tiny_model, tiny_tokenizer
 
 END = "<|im_end|>"
@@ -126,7 +126,7 @@ def test_a_side_of_several_sequences_is_one_side_of_the_dpo_loss(roomy_model, tm
     sides = [chat("Q", "a", "R", "b", "S", "c"), chat("Q", "d", "R", "e")]
     rows = write_rows(tmp_path / "a.jsonl", [{"chosen": sides[0], "rejected": sides[1]}] * 2)
     options = {"algorithm": "dpo", "num_rollout": 1, "rollout_batch_size": 2, "max_tokens_per_gpu": 64}
-    (step,) = Local(hf_checkpoint=str(model), ref_load=reference, prompt_data=rows, **options).steps
+    (step,) = Trained(hf_checkpoint=str(model), ref_load=reference, prompt_data=rows, **options).steps
 
     def log_prob(folder, side):
         network, total = AutoModelForCausalLM.from_pretrained(folder), 0.0

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from relax.cli.main import main
-from tests.local import write_rows
+from tests.runs import write_rows
 from tests.templates import tokenizer_for
 
 END, R1_END = "<|im_end|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"

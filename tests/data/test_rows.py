@@ -1,4 +1,3 @@
-import contextlib
 import csv
 import gzip
 import io
@@ -26,9 +25,6 @@ RECORDS = [{"prompt": prompt, "label": label} for prompt, label in PAIRS]
 CHAT = [{"role": "user", "content": "Hi"}]
 fuzz = settings(
     max_examples=120,
-    derandomize=True,
-    database=None,
-    deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 
@@ -286,13 +282,13 @@ SEEDS |= {"a.parquet": parquet(RECORDS), "wide.csv": table().encode("utf-16")}
 @pytest.mark.parametrize("name", SEEDS)
 @fuzz
 @given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 8), st.binary(max_size=4)), min_size=1, max_size=4))
-def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, name, edits):
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(read, may_refuse, name, edits):
     content = bytearray(SEEDS[name])
     for where, removed, inserted in edits:
         at = int(where * len(content))
         content[at : at + removed] = inserted
-    with contextlib.suppress(UsageError):
-        assert all(row.prompt for row in read(name, bytes(content)))
+    with may_refuse(UsageError):
+        assert all(row.prompt for row in read(name, bytes(content), data_encoding="utf-16" if "wide" in name else None))
 
 
 keys = st.sampled_from(["prompt", "label", "metadata", "role", "content", "text", "rm_type", "reward_model"])
@@ -302,8 +298,8 @@ values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=2) | st.dic
 
 @fuzz
 @given(st.just("q") | values, values, values)
-def test_a_row_of_any_shape_is_read_or_refused_but_never_crashes(read, prompt, label, metadata):
-    with contextlib.suppress(UsageError):
+def test_a_row_of_any_shape_is_read_or_refused_but_never_crashes(read, may_refuse, prompt, label, metadata):
+    with may_refuse(UsageError):
         rows = read(
             "a.jsonl", jsonl([{"prompt": prompt, "label": label, "metadata": metadata}]), Settings, rm_type="f1"
         )

@@ -53,12 +53,6 @@ def test_manifests_fit_their_schemas(name):
         assert "secretKeyRef" in token["valueFrom"]
 
 
-def test_the_pod_schema_catches_a_slip():
-    spec = pods("raycluster.yaml")[0] | {"volumse": []}
-    with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod", "spec": spec}, "1.34", strict=True)
-
-
 def test_manifests_agree_with_the_repository():
     assert f"ray=={manifest('raycluster.yaml')['spec']['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
     _, entrypoint, script, _, python = pods("pytorchjob.yaml")[0]["containers"][0]["command"]

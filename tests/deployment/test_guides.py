@@ -29,6 +29,8 @@ COMMANDS = sorted(
     }
 )
 
+OUR_SCRIPT = "scripts/training/text/run-smollm2-135M-cpu.sh"
+
 
 class Parsed(BaseException):
     pass
@@ -52,17 +54,19 @@ def test_commands_parse(command, monkeypatch):
     parse, left_over = argparse.ArgumentParser.parse_known_args, []
 
     def stop_once_parsed(parser, *arguments, **options):
-        left_over.extend(parse(parser, *arguments, **options)[1])
+        parsed = parse(parser, *arguments, **options)
+        # These take their own options first, and hand the rest to a parser of the settings.
+        if parser.prog in ("relax check", "relax rehearse", "relax rlhf") and "--lr" not in parser.format_help():
+            return parsed
+        left_over.extend(parsed[1])
         raise Parsed
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stop_once_parsed)
-    if command.startswith(("relax check", "relax rehearse")):  # They take a run script, and the flags of train.
-        command = re.sub(r"^relax \w+| \S+\.sh| --model-config \S+", "", command)
-        command = f"relax train {command}"
     words = shlex.split(command.removesuffix("\\"), comments=True)[1:]
-    if words[0] == "rlhf":  # Likewise.
-        words = ["train", *re.sub(r"--stage \w+|--check|--print-config", "", " ".join(words[1:])).split()]
+    words = [OUR_SCRIPT if word == "my-run-script.sh" else word for word in words]
+    if words == ["check"]:  # It parses nothing. tests/cli/test_check.py runs it.
+        return
     with pytest.raises(Parsed):
         main(words)
     assert left_over == []

@@ -2,18 +2,15 @@ import json
 import re
 from pathlib import Path
 
-import pytest
-
 from relax.record import Run
-from tests.runtime.jobs import Job, relax
+from tests.forked import relax
+from tests.runtime.jobs import Job
 
 REWARD = f"{Path(__file__).with_name('rewards.py')}:breaks_after_ten_steps"
 
 
-@pytest.mark.cluster
-@pytest.mark.thorough
 def test_a_run_halts_and_names_a_checkpoint_that_pruning_would_have_taken(tiny_model, tmp_path):
-    flags = "--num-rollout 60 --doctor-halt --save-interval 2 --keep-checkpoints 1"
+    flags = "--num-rollout 60 --doctor-halt --save-interval 2 --keep-checkpoints 1 --in-process"
     with Job(tiny_model, tmp_path, flags).start("--custom-rm-path", REWARD) as job:
         job.finish(status=1)
     assert 11 < len(job.steps()) <= 26

@@ -46,7 +46,9 @@ def pods(network):
         head=network.host("pod-0", 1, POD_NAME="pod-0", **shared),
         worker=network.host("pod-1", 2, POD_NAME="pod-1", **shared),
         # Nothing listens at the proxy's address, so whatever went through it would fail.
-        desk=network.host("desk", 3, RAY_ADDRESS="10.77.0.1", RAY_AUTH_TOKEN=TOKEN, http_proxy="http://127.0.0.1:9"),
+        sessions=network.host(
+            "desk", 3, RAY_ADDRESS="10.77.0.1", RAY_AUTH_TOKEN=TOKEN, http_proxy="http://127.0.0.1:9"
+        ),
         head_log=network.folder / "head.log",
         worker_log=network.folder / "worker.log",
         finish=network.folder / "finish",
@@ -69,14 +71,14 @@ def test_a_third_host_trains_with_the_trainer_and_an_engine_on_different_nodes(p
     run_dir = network.folder / "run"
     arguments = ["--hf-checkpoint", tiny_model, "--run-dir", run_dir, "--resource", '{"actor":[1,0],"rollout":[2,0]}']
     command = ["bash", "-x", RAY_JOB, CPU_SCRIPT, *SMALL, *arguments]
-    done = pods.desk.run(*command, WORKING_DIR=ROOT, RAY_NO_WAIT=1, NUM_ROLLOUT=2)
+    done = pods.sessions.run(*command, WORKING_DIR=ROOT, RAY_NO_WAIT=1, NUM_ROLLOUT=2)
     job_id, log = announced(done.stdout)
     assert TOKEN not in done.stdout + done.stderr
 
-    text = pods.desk.run("relax", "logs", "--follow", job_id, status=None).stdout
+    text = pods.sessions.run("relax", "logs", "--follow", job_id, status=None).stdout
     assert (
         "succeeded"
-        in pods.desk.run("ray", "job", "status", job_id, RAY_ADDRESS="10.77.0.1:6379", http_proxy=None).stdout
+        in pods.sessions.run("ray", "job", "status", job_id, RAY_ADDRESS="10.77.0.1:6379", http_proxy=None).stdout
     ), text
     until(lambda: re.findall(r"step\s+([0-9]+)", log.read_text()) == ["1", "2"], 20)
     assert not re.findall(r"(?i).*(?:error|traceback|exception|CUDA|OOM).*", log.read_text())
@@ -84,10 +86,9 @@ def test_a_third_host_trains_with_the_trainer_and_an_engine_on_different_nodes(p
     assert "10.77.0.2" in str(events(run_dir, "engine_started"))
 
 
-@pytest.mark.thorough
 def test_a_job_that_asks_for_more_than_there_is_fails_with_the_numbers(pods, network, tiny_model):
     arguments = ["--hf-checkpoint", tiny_model, "--resource", '{"actor":[1,1],"rollout":[1,3]}']
-    done = pods.desk.run("bash", RAY_JOB, CPU_SCRIPT, *SMALL, *arguments, status=1)
+    done = pods.sessions.run("bash", RAY_JOB, CPU_SCRIPT, *SMALL, *arguments, status=1)
     assert re.search(r"asks for 4 GPUs.*the cluster has 2", done.stdout)
 
 
@@ -100,18 +101,17 @@ def test_a_node_that_cannot_see_the_files_is_named(pods, network):
     assert f"node 10.77.0.2 cannot see the run directory at {run_dir}" in done.stderr
 
 
-@pytest.mark.thorough
 def test_triage_names_a_disk_that_really_fills(pods, network, tiny_model):
     arguments = ["--hf-checkpoint", tiny_model, "--run-dir", network.small_disk / "run", "--save-interval", "1"]
-    done = pods.desk.run("relax", "validate", CPU_SCRIPT, "--", *SMALL, *arguments, "--max-restarts", "0", status=1)
+    done = pods.sessions.run("relax", "validate", CPU_SCRIPT, "--", *SMALL, *arguments, "--max-restarts", "0", status=1)
     assert [json.loads(line)["cause"] for line in done.stdout.splitlines()] == ["disk_full"]
 
 
 def test_cleanup_reaches_every_node(pods):
-    _, log = announced(pods.desk.run("relax", "submit", "--no-wait", "--", "python3", STAND_INS, "tenant").stdout)
+    _, log = announced(pods.sessions.run("relax", "submit", "--no-wait", "--", "python3", STAND_INS, "tenant").stdout)
     pods.head.run("kill", "-9", facts(log)["pid"])
     until(lambda: "failed" in log.read_text().splitlines()[-1])
-    removed = pods.desk.run("relax", "cleanup", "--address", "http://10.77.0.1:8265").stdout
+    removed = pods.sessions.run("relax", "cleanup", "--address", "http://10.77.0.1:8265").stdout
     assert sorted(re.findall(r"removed process \d+ \(sglang\S*\) on ([\d.]+)", removed)) == ["10.77.0.1", "10.77.0.2"]
     assert not [
         process for pod in (pods.head, pods.worker) for process in pod.processes() if "sglang" in process.info["name"]
@@ -133,9 +133,8 @@ def test_the_head_gives_up_with_a_count_of_who_is_missing(network):
     assert len(pod.processes()) == 2
 
 
-@pytest.mark.thorough
 def test_local_sh_serves_other_hosts_without_auth_if_asked_and_contacts_no_one(network):
-    pod, desk = network.host("solo", 5), network.host("visitor", 6, RAY_ADDRESS="10.77.0.5")
+    pod, sessions = network.host("solo", 5), network.host("visitor", 6, RAY_ADDRESS="10.77.0.5")
     trace, output = network.folder / "trace", network.folder / "solo.log"
     traced = shutil.which("strace") and subprocess.run(["strace", "-o", "/dev/null", "true"]).returncode == 0
     strace = ["strace", "-f", "--seccomp-bpf", "-o", trace, "-e", "trace=connect"] if traced else []
@@ -143,8 +142,8 @@ def test_local_sh_serves_other_hosts_without_auth_if_asked_and_contacts_no_one(n
     until(lambda: "10.77.0.5:6379" in output.read_text().splitlines())
     assert "whoever can reach this machine" in output.read_text() and not (pod.home / ".ray").exists()
 
-    script = desk.script("run.sh", "relax submit -- printenv MASTER_ADDR")
-    assert "\n10.77.0.5\n" in desk.run("bash", RAY_JOB, script, RAY_AUTH_TOKEN="of-another-cluster").stdout
+    script = sessions.script("run.sh", "relax submit -- printenv MASTER_ADDR")
+    assert "\n10.77.0.5\n" in sessions.run("bash", RAY_JOB, script, RAY_AUTH_TOKEN="of-another-cluster").stdout
 
     pod.run("relax", "cluster", "down")
     started.wait(30)

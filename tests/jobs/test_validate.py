@@ -47,7 +47,6 @@ def test_faults_are_named_and_mended_by_the_fix_until_the_job_trains(laptop, tin
     assert Run.open(max((laptop.cwd / "runs").iterdir())).status == "interrupted"
 
 
-@pytest.mark.thorough
 def test_triage_names_a_trainer_that_hangs_and_is_then_killed(laptop, tiny_model, tmp_path):
     def cause():
         return json.loads(laptop.run("relax", "triage", job_id, "--json", "--stall-after", 3, status=1).stdout)["cause"]

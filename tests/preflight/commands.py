@@ -44,7 +44,7 @@ def relax(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in SCRIPT_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("relax.preflight.plan.local_gpus", lambda: 0)
+    monkeypatch.setattr("relax.preflight.checks.local_gpus", lambda: 0)
     monkeypatch.setattr("relax.jobs.private.private_cluster", lambda *_: pytest.fail("Ray was started"))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     logger = logging.getLogger("relax")

@@ -2,7 +2,7 @@ import pytest
 
 from relax.config.settings import Settings
 from relax.errors import UsageError
-from relax.preflight.layout import Layout, plan_layout
+from relax.training.layout import Layout, plan_layout
 
 GPU = {"train_backend": "megatron", "rollout_backend": "sglang"}
 TP2 = GPU | {"tensor_model_parallel_size": 2}

@@ -57,7 +57,7 @@ DAMAGE = st.sampled_from(
 )
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200)
 @given(st.lists(st.one_of(LINES, LINES, LINES, DAMAGE), max_size=8), st.sampled_from(["", "\n"]))
 def test_columns_and_rows_agree_on_any_journal(lines, ending):
     """They come from two parsers."""

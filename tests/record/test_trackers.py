@@ -10,7 +10,6 @@ import zipfile
 import pytest
 
 from relax.config.recording import RecordingSettings
-from relax.errors import UsageError
 from relax.record import Recorder
 from relax.record.sinks import check_sinks
 
@@ -50,11 +49,8 @@ def offline(tmp_path, monkeypatch):
 
 @pytest.fixture
 def record(tmp_path, caplog, capfd):
-    def record(module, steps=(1, 2, 3), resume_step=0, status="finished", **options):
-        try:
-            check_sinks(settings := RecordingSettings(tb_project_name="proj", wandb_group=SECRET[:7], **options))
-        except UsageError:
-            pytest.skip(f"{module} is not installed")
+    def record(steps=(1, 2, 3), resume_step=0, status="finished", **options):
+        check_sinks(settings := RecordingSettings(tb_project_name="proj", wandb_group=SECRET[:7], **options))
         recorder = Recorder.for_run(tmp_path / "run", settings, resume_step)
         for step in steps:
             recorder.log_step(step, {"reward_mean": step / 4 + resume_step, "kl_positional": [0.5, 1.5]})
@@ -69,8 +65,8 @@ def record(tmp_path, caplog, capfd):
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(record):
-    record("tensorboard", use_tensorboard=True)
-    run = record("tensorboard", steps=(2,), resume_step=1, use_tensorboard=True)
+    record(use_tensorboard=True)
+    run = record(steps=(2,), resume_step=1, use_tensorboard=True)
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
 
@@ -97,7 +93,7 @@ def wandb_records(path):
 
 
 def test_wandb(record):
-    run = record("wandb", use_wandb=True, wandb_mode="offline", wandb_project="mine", status="failed")
+    run = record(use_wandb=True, wandb_mode="offline", wandb_project="mine", status="failed")
     [path] = run.glob("trackers/wandb/offline-run-*/*.wandb")
     records = list(wandb_records(path))
     rows = [
@@ -114,8 +110,8 @@ def test_wandb(record):
 
 
 def test_mlflow_continues_one_run_after_a_resume(record):
-    record("mlflow", use_mlflow=True, status="interrupted")
-    run = record("mlflow", steps=(4,), resume_step=3, use_mlflow=True, record_samples=5)
+    record(use_mlflow=True, status="interrupted")
+    run = record(steps=(4,), resume_step=3, use_mlflow=True, record_samples=5)
     from mlflow import MlflowClient
 
     client = MlflowClient((run / "trackers/mlruns").as_uri())
@@ -127,7 +123,7 @@ def test_mlflow_continues_one_run_after_a_resume(record):
 
 
 def test_comet(record, tmp_path):
-    record("comet_ml", use_comet=True)
+    record(use_comet=True)
     [path] = tmp_path.glob("comet/*.zip")
     with zipfile.ZipFile(path) as archive:
         assert json.loads(archive.read("experiment.json"))["project_name"] == "proj"
@@ -138,7 +134,7 @@ def test_comet(record, tmp_path):
 
 
 def test_clearml(record, tmp_path):
-    record("clearml", use_clearml=True)
+    record(use_clearml=True)
     [folder] = [path for path in tmp_path.glob("clearml/offline/*") if path.is_dir()]
     events = [event for line in (folder / "metrics.jsonl").read_text().splitlines() for event in json.loads(line)]
     rewards = [(event["iter"], event["value"]) for event in events if event["metric"] == "reward_mean"]

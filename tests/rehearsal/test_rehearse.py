@@ -1,12 +1,11 @@
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from relax.record import Run
+from tests import forked
 from tests.preflight.commands import DENSE, MOE, SCRIPT_VARIABLES, write_rows
 
 REWARDS = """
@@ -26,15 +25,13 @@ def drop_all(args, samples):
 def rehearse(folder, *words):
     environment = {name: value for name, value in os.environ.items() if name not in SCRIPT_VARIABLES}
     environment["RAY_ADDRESS"] = "ray://refused-if-it-were-read"
-    command = [sys.executable, "-m", "relax", "rehearse", *map(str, words)]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    done = forked.relax("rehearse", *words, cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr
     assert not re.findall(r"(?im)^.*(?:error|traceback|exception|cuda|oom).*$", done.stderr.replace(str(folder), ""))
     return done.stdout
 
 
 @pytest.mark.cluster
-@pytest.mark.thorough
 @pytest.mark.parametrize(("script", "layout"), [(DENSE, "TP 2 x PP 1 x CP 1 x DP 2"), (MOE, "experts at TP 1 x EP 2")])
 def test_a_shipped_script_rehearses_from_its_shape_file(tmp_path, script, layout):
     pytest.importorskip("megatron")

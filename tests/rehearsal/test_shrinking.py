@@ -6,11 +6,11 @@ from transformers import AutoConfig
 from relax.backends.megatron.layout import check_layout
 from relax.backends.models import load_config
 from relax.config.settings import Settings
-from relax.preflight.layout import plan_layout
 from relax.preflight.stand_ins import byte_tokenizer
 from relax.record.sinks import sinks_for
 from relax.rehearsal.model import shrink_config, write_model
 from relax.rehearsal.settings import shrink_settings
+from relax.training.layout import plan_layout
 from tests.preflight.commands import ROOT
 
 GPU = {"train_backend": "megatron", "rollout_backend": "sglang", "resource": {"actor": (1, 64), "rollout": (1, 8)}}

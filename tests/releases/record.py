@@ -20,8 +20,8 @@ from relax.config.registry import ALGORITHMS
 from relax.config.rewards import BUILT_IN_REWARDS
 from relax.config.section import flag
 from relax.config.settings import Settings
-from tests.local import write_rows
-from tests.runtime.jobs import relax
+from tests.forked import relax
+from tests.runs import write_rows
 from tests.tiny import save_tiny_model
 
 SHARED = (

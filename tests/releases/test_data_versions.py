@@ -13,7 +13,7 @@ from relax.config.settings import Settings
 from relax.data.records import Reading
 from relax.data.rows import Rows
 from relax.errors import UsageError
-from relax.preflight.plan import preflight
+from relax.preflight.checks import preflight
 
 ROWS = Path(__file__).parents[1] / "data/rows"
 # As Relax 0.1.0 gave them. Today each of these sources gives other rows, or is refused.

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from relax.cli.main import main
 from relax.record import Run
+from tests.forked import relax
 from tests.releases.record import last_weights, surface
-from tests.runtime.jobs import relax
 
 STORED = [
     pytest.param((file.parent, name, flags.split()), id=f"{file.parent.name}-{name}")
@@ -54,11 +54,10 @@ def test_it_opens_whole(stored, capsys):
     assert 0 < (end.up_proj.weight - start.up_proj.weight).abs().max() < 0.01
 
 
-@pytest.mark.cluster
 def test_it_resumes_to_where_an_unbroken_run_of_its_release_came(stored):
     name, flags = stored
     before, history = load_file(last_weights(name)), Run.open(name).steps()
-    result = relax("train", *flags, "--run-dir", name, "--num-rollout", 3)
+    result = relax("train", *flags, "--run-dir", name, "--num-rollout", 3, "--in-process")
     assert result.returncode == 0, result.stderr
 
     def distance(weights):

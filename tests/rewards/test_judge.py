@@ -12,16 +12,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from relax.backends.graders import in_this_process
+from relax.backends.reward_models import LocalRewardModels
 from relax.cli.main import main
 from relax.config.settings import Settings
 from relax.errors import RelaxError
-from relax.rewards.grader import Grader
 from relax.rewards.judge import templates
 from relax.rewards.judge.verdicts import Reply, from_log_probs, from_text
+from relax.rewards.runner import RewardRunner
 from relax.rewards.served import served_rewards
 from relax.sample import Sample
-from tests.local import write_rows
+from tests.runs import write_rows
 
 YES_NO, A_B = {"Yes": 1, "No": 0}, {"A": 1, "B": 0, "Tie": 0.5}
 DIGITS = {str(digit): digit / 5 for digit in range(6)}
@@ -130,10 +130,12 @@ def score(*rounds, **options):
     settings = Settings(**{"genrm_model_path": "judge", "rm_max_fault_share": 1} | options)
 
     async def run():
-        async with in_this_process(settings, 0) as reach:
-            with Grader(settings, served_rewards(settings, reach)) as grader:
-                for responses in rounds:
-                    await grader.score(samples := [Sample(prompt="Q", label="7", response=r) for r in responses])
+        models = LocalRewardModels(settings, dict.fromkeys(settings.served_roles, 0))
+        models.load()
+        with RewardRunner(settings, served_rewards(settings, models.call)) as runner:
+            for responses in rounds:
+                await runner.score(samples := [Sample(prompt="Q", label="7", response=r) for r in responses])
+        await models.close()
         return samples
 
     return asyncio.run(run())

@@ -12,7 +12,7 @@ import pytest
 from relax.config.settings import Settings
 from relax.errors import RelaxError
 from relax.rewards.check import check_reward
-from relax.rewards.grader import Grader
+from relax.rewards.runner import RewardRunner
 from relax.sample import Prompt, Sample
 
 
@@ -74,7 +74,7 @@ def remote(port, **flags):
 
 def score(settings, *responses):
     batch = [Sample(prompt="Café?", label="4", metadata={"id": 1}, response=response) for response in responses]
-    with Grader(settings) as grader:
+    with RewardRunner(settings) as grader:
         asyncio.run(grader.score(batch))
     return [sample.reward for sample in batch]
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from relax.backends.protocols import Completion
-from relax.rollout.openai_api import Desk
-from relax.runtime.agent_route import without_a_cluster
-from tests.local import plan_of, write_rows
+from relax.rollout.openai_api import AgentSessions
+from relax.runtime.routes import agent_routes, serving
+from tests.runs import plan_of, write_rows
 from tests.templates import tokenizer_for
 from tests.tiny import EOS, tiny_tokenizer
 
@@ -32,11 +32,13 @@ class Scripted:
         self.sample = asyncio.run(self._play())
 
     async def _play(self):
-        task, desk = replace(self.plan.task, tokenizer=self.tokenizer), Desk()
+        task, sessions = replace(self.plan.task, tokenizer=self.tokenizer), AgentSessions()
         task.config.vocab_size = len(self.tokenizer)
         prompts = {0: task.training_prompts().first()}
-        async with without_a_cluster(desk) if self.plan.settings.has_agent else contextlib.nullcontext():
-            ((sample,),) = await task.training_episodes(self._generate, desk).run(prompts)
+        async with (
+            serving(agent_routes(sessions)) if task.settings.has_agent else contextlib.nullcontext() as sessions.url
+        ):
+            ((sample,),) = await task.training_episodes(self._generate, sessions).run(prompts)
         return sample
 
     async def _generate(self, requests):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from relax.sample import SampleStatus
-from tests.local import Local, write_rows
 from tests.rollout.scripted import Scripted, call
+from tests.runs import Trained, write_rows
 
 PLAYERS = Path(__file__).with_name("players.py")
 PROGRAM = """
@@ -99,8 +99,8 @@ def test_an_agent_that_rewrites_its_history_is_trained(tiny_model, tmp_path, mon
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}:"} for n in range(4)])
     options = {"agent": f"{PLAYERS}:forgetful", "rm_type": None, "num_rollout": 8, "rollout_batch_size": 2, "lr": 4e-3}
-    run = Local(hf_checkpoint=tiny_model, prompt_data=rows, **options)
+    run = Trained(hf_checkpoint=tiny_model, prompt_data=rows, **options)
 
-    assert all(sample.continuations for sample in run.samples) and len(run.draws[0].batch) >= 32
+    assert all(sample.continuations for sample in run.samples) and len(run.batches[0].trajectories) >= 32
     assert max(row["logprob_gap_max"] for row in run.steps) < 1e-3
     assert run.ends("reward_mean")[1] > run.ends("reward_mean")[0] + 0.1

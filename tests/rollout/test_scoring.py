@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from relax.config.settings import Settings
-from relax.rewards.grader import Grader
 from relax.rewards.judge.verdicts import Reply
+from relax.rewards.runner import RewardRunner
 from relax.rewards.served import served_rewards
 from relax.rollout.accuracy import pass_at_k
 from relax.rollout.episodes import to_batch
@@ -28,7 +28,7 @@ def play(roomy_model, tmp_path):
 
 def scored(samples, reach=None, **options):
     settings = Settings(**{"rm_max_fault_share": 1, "rm_workers": 1} | options)
-    with Grader(settings, reach and served_rewards(settings, reach)) as grader:
+    with RewardRunner(settings, reach and served_rewards(settings, reach)) as grader:
         asyncio.run(grader.score(samples))
     return [sample.reward for sample in samples]
 

@@ -9,8 +9,8 @@ import pytest
 
 from relax.errors import UsageError
 from relax.sample import SampleStatus
-from tests.local import Local, plan_of, write_rows
 from tests.rollout.scripted import Scripted, call
+from tests.runs import Trained, plan_of, write_rows
 from tests.tiny import EOS
 
 PLAYERS = Path(__file__).with_name("players.py")
@@ -156,7 +156,7 @@ def test_what_cannot_play_is_refused_in_preflight(roomy_model, tmp_path, options
 def test_a_real_engine_and_the_trainer_agree_across_turns(tiny_model, tmp_path, player):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}:"} for n in range(4)])
     options = {name: f"{PLAYERS}:{value}" for name, value in player.items()} | {"rm_type": None, "lr": 3e-3}
-    run = Local(hf_checkpoint=tiny_model, prompt_data=rows, num_rollout=8, rollout_batch_size=2, **options)
+    run = Trained(hf_checkpoint=tiny_model, prompt_data=rows, num_rollout=8, rollout_batch_size=2, **options)
 
     assert max(row["logprob_gap_max"] for row in run.steps) < 1e-3
     assert all(0 in sample.loss_mask for sample in run.samples) and all(row["grad_norm"] for row in run.steps)
@@ -171,6 +171,6 @@ def test_a_model_that_was_shown_a_call_makes_it_and_is_trained_on_it(roomy_model
     options |= {"sft_warmup_steps": 80, "sft_lr": 6e-3, "num_rollout": 81, "rollout_batch_size": 1, "max_turns": 2}
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go.", "label": "7"}])
     options |= {"rollout_max_response_len": 80, "rm_type": "exact", "rollout_temperature": 0.6}
-    last = Local(hf_checkpoint=roomy_model, prompt_data=rows, **tools("add"), **options).steps[-1]
+    last = Trained(hf_checkpoint=roomy_model, prompt_data=rows, **tools("add"), **options).steps[-1]
 
     assert last["tool_calls_mean"] > 0.5 and last["reward_mean"] > 0.5 and last["logprob_gap_max"] < 1e-3

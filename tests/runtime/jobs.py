@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import signal
+import re
 import subprocess
 import sys
 import time
@@ -14,13 +14,16 @@ from safetensors.numpy import load_file
 
 from relax.errors import UsageError
 from relax.record import Run
+from tests.forked import Forked, as_in_a_terminal
 
 REWARDS = Path(__file__).with_name("rewards.py")
 ROWS, BATCH = 12, 4
 
 
-def relax(*arguments):
-    return subprocess.run([sys.executable, "-m", "relax", *map(str, arguments)], capture_output=True, text=True)
+def without_timings(rows):
+    """As text, in which NaN equals itself."""
+    kept = [{k: v for k, v in row.items() if not re.search("timestamp|_time_s|peak_memory", k)} for row in rows]
+    return json.dumps(kept, sort_keys=True)
 
 
 def tiny_flags(model, folder, reward="gated"):
@@ -35,21 +38,21 @@ def tiny_flags(model, folder, reward="gated"):
     ]
 
 
-def as_in_a_terminal():
-    os.setsid()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs inherit it ignored.
-
-
 class Job:
     def __init__(self, model, folder, flags, reward="gated"):
         self.folder, self.run_dir = folder, folder / "run"
         self.arguments = [*tiny_flags(model, folder, reward), *flags.split()]
         self.process, self._descendants = None, set()
 
-    def start(self, *more, prefix=(), env=None):
-        with (self.folder / "log").open("a") as log:
-            command = [*prefix, sys.executable, "-m", "relax", "train", *self.arguments, *more]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env, preexec_fn=as_in_a_terminal)
+    def start(self, *more, prefix=None, env=None):
+        """With a `prefix`, even an empty one, the command gets a new interpreter."""
+        words, log = ["train", *self.arguments, *more], self.folder / "log"
+        with log.open("a") as file:
+            if prefix is None:
+                self.process = Forked(words, log, log, env=env)
+            else:
+                command = [*prefix, sys.executable, "-m", "relax", *words]
+                self.process = subprocess.Popen(command, stdout=file, stderr=file, env=env, preexec_fn=as_in_a_terminal)
         return self
 
     def __enter__(self):

@@ -1,9 +1,7 @@
 """Runs that lose parts, or are killed outright, and must end as if nothing had happened."""
 
-import json
 import os
 import random
-import re
 import signal
 import time
 from collections import Counter
@@ -12,7 +10,8 @@ import psutil
 import pytest
 import requests
 
-from tests.runtime.jobs import BATCH, ROWS, Job, relax
+from tests.forked import relax
+from tests.runtime.jobs import BATCH, ROWS, Job, without_timings
 
 pytestmark = pytest.mark.cluster
 
@@ -34,25 +33,23 @@ def hung_disk(event, arguments):
 
 sys.addaudithook(hung_disk)
 """
-MEASURED = re.compile("timestamp|_time_s|peak_memory")
-
-
-def without_timings(job):
-    return [{name: value for name, value in row.items() if not MEASURED.search(name)} for row in job.steps()]
 
 
 @pytest.fixture(scope="module")
 def unbroken(tiny_model, tmp_path_factory):
-    with Job(tiny_model, tmp_path_factory.mktemp("unbroken"), STATEFUL).start() as job:
+    with Job(tiny_model, tmp_path_factory.mktemp("unbroken"), STATEFUL).start("--in-process") as job:
         return job.finish()
 
 
-def kill_repeatedly(job):
-    """First when a checkpoint lies on an epoch's edge, then in the middle of a save, then at seeded moments."""
+def kill_repeatedly(job, on_ray):
+    """First when a checkpoint lies on an epoch's edge, then in the middle of a save, then at seeded moments.
+
+    The start numbered `on_ray` is on Ray, and the others are in one process.
+    """
     rng, edge = random.Random(0), ROWS // BATCH
     for kill in range(KILLS):
         starts = len(job.events("engine_started"))
-        job.allow(edge * (kill + 1) + (2 if kill else 0)).start()
+        job.allow(edge * (kill + 1) + (2 if kill else 0)).start(*["--in-process"] * (kill != on_ray))
         job.until(lambda starts=starts: len(job.events("engine_started")) > starts)
         if kill == 0:
             job.until(lambda: (job.run_dir / "checkpoints" / f"step-{edge:06d}").exists())
@@ -64,26 +61,24 @@ def kill_repeatedly(job):
             time.sleep(rng.uniform(0, 0.3))
         job.kill()
         assert not job.survivors()
-    return job.start().finish()
+    return job.start("--in-process").finish()
 
 
-@pytest.mark.thorough
 @pytest.mark.timeout(450 * KILLS)
 def test_a_run_killed_again_and_again_ends_bit_identical(tiny_model, tmp_path, unbroken):
     with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 1 --keep-checkpoints 99") as job:
-        kill_repeatedly(job)
+        kill_repeatedly(job, on_ray=1)
     assert job.weights() == unbroken.weights()
-    assert json.dumps(without_timings(job)) == json.dumps(without_timings(unbroken))
+    assert without_timings(job.steps()) == without_timings(unbroken.steps())
     assert job.log.count("Resuming") == KILLS
     assert job.steps()[-1]["kl_scale"] > 1.5
 
 
-@pytest.mark.thorough
 @pytest.mark.timeout(450 * KILLS)
 def test_an_asynchronous_run_killed_again_and_again_trains_each_prompt_once_an_epoch(tiny_model, tmp_path):
     flags = f"{STATEFUL} --save-interval 1 --keep-checkpoints 99 --max-staleness 2 --partial-rollout"
     with Job(tiny_model, tmp_path, flags) as job:
-        kill_repeatedly(job)
+        kill_repeatedly(job, on_ray=0)
     samples = job.samples()
     assert sorted(sample["id"] for sample in samples) == list(range(STEPS * BATCH * 4))
     assert set(Counter((sample["group"] // ROWS, sample["row"]) for sample in samples).values()) == {4}
@@ -100,7 +95,7 @@ def replica(job, name):
             continue
 
 
-def test_a_run_outlives_its_engine_its_fronts_and_its_trainer(tiny_model, tmp_path, unbroken):
+def test_a_run_outlives_its_engine_its_router_and_its_trainer(tiny_model, tmp_path, unbroken):
     with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 5 --engine-timeout 10").allow(1).start() as job:
         for step, number in ((1, signal.SIGKILL), (2, signal.SIGSTOP)):
             job.reach(step)
@@ -108,7 +103,6 @@ def test_a_run_outlives_its_engine_its_fronts_and_its_trainer(tiny_model, tmp_pa
             job.signal(engine["pid"], number)
         job.reach(3)
         job.signal(replica(job, "Router"), signal.SIGKILL)
-        job.signal(replica(job, "TrainerFront"), signal.SIGKILL)
         job.reach(6)
         assert job.log.count("\nstep ") == 6  # None was lost or repeated.
         assert len(job.events("engine_lost")) == 2
@@ -121,7 +115,6 @@ def test_a_run_outlives_its_engine_its_fronts_and_its_trainer(tiny_model, tmp_pa
     assert not job.survivors()
 
 
-@pytest.mark.thorough
 def test_engines_come_freeze_in_mid_request_and_go_and_sigterm_saves(tiny_model, tmp_path):
     flags = "--num-rollout 99 --rollout-max-response-len 400 --lr 1e-5 --engine-timeout 10"
     with Job(tiny_model, tmp_path, flags).allow(1).start() as job:
@@ -153,7 +146,6 @@ def test_engines_come_freeze_in_mid_request_and_go_and_sigterm_saves(tiny_model,
     assert relax("scale", job.run_dir, 2).returncode == 2
 
 
-@pytest.mark.thorough
 def test_a_stalled_trainer_is_named_with_its_stacks(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HANG)
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -163,7 +155,6 @@ def test_a_stalled_trainer_is_named_with_its_stacks(tiny_model, tmp_path):
     assert "in hung_disk" in job.log
 
 
-@pytest.mark.thorough
 def test_a_second_ctrl_c_does_not_wait_for_the_save(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HANG)
     with Job(tiny_model, tmp_path, "--num-rollout 5").allow(1) as job:

@@ -11,7 +11,7 @@ import pytest
 from tests.jobs.hosts import ENTRYPOINTS, Network, namespaces_refused, until
 from tests.runtime.jobs import Job
 
-pytestmark = [pytest.mark.cluster, pytest.mark.thorough]
+pytestmark = pytest.mark.cluster
 
 # Ray would otherwise take half a minute to believe that a node is dead.
 IMPATIENT = {"RAY_health_check_period_ms": 1000, "RAY_health_check_failure_threshold": 3}
@@ -40,14 +40,16 @@ def test_gpus_are_separate_or_shared_and_a_tensor_parallel_group_stays_on_one_no
         pairs | {"resource": {"actor": [1, 4], "rollout": [1, 4]}, "colocate": True, "rollout_num_gpus_per_engine": 2},
         pairs | {"resource": {"actor": [1, 6], "rollout": [1, 0]}},
     ]
-    script = Path(__file__).with_name("seats.py")
+    script = Path(__file__).with_name("placements.py")
     output = hosts["10.77.0.1"].run(sys.executable, script, *map(json.dumps, layouts), RAY_ADDRESS="10.77.0.1").stdout
     separate, shared, impossible = map(json.loads, output.splitlines())
 
-    assert len({gpu for seat in separate["ranks"] + separate["engines"] for gpu in seat}) == 6
+    assert len({gpu for placement in separate["ranks"] + separate["engines"] for gpu in placement}) == 6
     for layout in (separate, shared):
-        assert [seat[0].partition("/")[0] for seat in layout["ranks"]] == ["10.77.0.2"] * 2 + ["10.77.0.3"] * 2
-    ranks = [seat[0] for seat in shared["ranks"]]
+        assert [placement[0].partition("/")[0] for placement in layout["ranks"]] == ["10.77.0.2"] * 2 + [
+            "10.77.0.3"
+        ] * 2
+    ranks = [placement[0] for placement in shared["ranks"]]
     assert shared["engines"] == [ranks[:2], ranks[2:]]
     assert "groups of 2, each on one node, but the cluster has nodes with 0, 3, 3 GPUs" in impossible
 

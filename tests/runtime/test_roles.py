@@ -8,10 +8,12 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
+from transformers import AutoModelForSequenceClassification
 
 from relax.record import Run
-from tests.local import write_rows
-from tests.runtime.jobs import Job, relax
+from tests.forked import relax
+from tests.runs import write_rows
+from tests.runtime.jobs import Job
 from tests.tiny import save_tiny_model
 
 pytestmark = pytest.mark.cluster
@@ -19,11 +21,10 @@ pytestmark = pytest.mark.cluster
 PLAYERS = Path(__file__).parents[1] / "rollout/players.py"
 
 
-@pytest.mark.thorough
 def test_ppo_after_a_warm_up_resumes_exactly_before_at_and_after_the_switch(tiny_model, tmp_path):
     rows = [{"prompt": f"Say {n}:", "completion": "a" * n} for n in range(1, 8)]
     flags = f"--algorithm ppo --sft-data {write_rows(tmp_path / 'sft.jsonl', rows)} --sft-warmup-steps 2 --kl-coef 0.01"
-    flags += " --num-rollout 5 --save-interval 1 --keep-checkpoints 9 --lr-decay-style cosine"
+    flags += " --num-rollout 5 --save-interval 1 --keep-checkpoints 9 --lr-decay-style cosine --in-process"
     with Job(tiny_model, tmp_path / "whole", flags, "letters").start() as whole:
         whole.finish()
     assert [(row["step"], "value_loss" in row) for row in whole.steps()] == [(3, True), (4, True), (5, True)]
@@ -41,15 +42,23 @@ def test_ppo_after_a_warm_up_resumes_exactly_before_at_and_after_the_switch(tiny
         assert (resumed.run_dir / "checkpoints/step-000002").exists() == (step == 1)
 
 
-@pytest.mark.thorough
 def test_an_agent_trains_against_a_judge_until_the_judge_dies(roomy_model, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     model = save_tiny_model(tmp_path / "judge", max_position_embeddings=4096, initializer_range=1e-3)  # Even odds.
     flags = f"--genrm-model-path {model} --genrm-template rubric --genrm-verdict logprobs --num-rollout 99"
-    with_spaces = ("--agent", f"{PLAYERS}:forgetful", "--rm-weights", '{"custom": 1, "genrm": 0.1}')
+    scorer = AutoModelForSequenceClassification.from_pretrained(roomy_model, num_labels=1, pad_token_id=0)
+    scorer.save_pretrained(shutil.copytree(roomy_model, tmp_path / "scorer"))
+    flags += f" --reward-model {tmp_path / 'scorer'}"
+    with_spaces = (
+        "--agent",
+        f"{PLAYERS}:forgetful",
+        "--rm-weights",
+        '{"custom": 1, "genrm": 0.1, "reward_model": 0.1}',
+    )
     with Job(roomy_model, tmp_path, flags).start(*with_spaces) as job:
         job.reach(2)
-        urls, (judge,) = job.events("routes")[0], job.events("grader_started")
+        urls = job.events("routes")[0]
+        (judge,) = [event for event in job.events("grader_started") if event["role"] == "genrm"]
         token = Path(psutil.Process(judge["pid"]).environ()["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
 
         def post(body, url=urls["genrm"] + "/genrm/generate", token=token):
@@ -60,6 +69,9 @@ def test_an_agent_trains_against_a_judge_until_the_judge_dies(roomy_model, tmp_p
         bad = [{}, {"messages": [1]}, good | {"sampling_params": {"heat": 1}}]
         bad += [{"messages": [{"role": "user", "content": "a" * size}]} for size in (5000, 2**23)]
         assert [post(body).status_code for body in bad] == [400, 400, 400, 400, 413]
+        chat = [*good["messages"], {"role": "assistant", "content": "Hello"}]
+        scores = [post(body, urls["reward_model"] + "/score") for body in ({"messages": chat}, good)]
+        assert isinstance(scores[0].json()["score"], float) and scores[1].status_code == 400
         episode = urls["rollout"] + "/episodes/0/v1/chat/completions"
         assert [post(good, token="").status_code, post(good, episode, token="").status_code] == [401, 401]
 
@@ -72,7 +84,6 @@ def test_an_agent_trains_against_a_judge_until_the_judge_dies(roomy_model, tmp_p
     assert json.loads(relax("triage", tmp_path / "log", "--json").stdout)["cause"] == "native_crash"
 
 
-@pytest.mark.thorough
 def test_the_three_stages_run_from_chatllamas_files_and_resume(tiny_model, tmp_path):
     asks = [{"user_input": f"Say {n}:"} for n in range(8)]
     scored = [ask | {"completion": text, "score": score} for ask in asks for text, score in (("yes", 5), ("no", 0))]
@@ -90,7 +101,7 @@ def test_the_three_stages_run_from_chatllamas_files_and_resume(tiny_model, tmp_p
     first = relax(*words, "--stage", "REWARD", "--resource", '{"actor": [2, 0]}')
     assert first.returncode == 0, first.stderr
     assert "2 trainer ranks" in first.stderr and "100.0% of 8 pairs ranked rightly" in first.stdout
-    rest = relax(*words)
+    rest = relax(*words, "--in-process")
     assert rest.returncode == 0, rest.stderr
     assert "All 20 steps are done already" in rest.stderr and (tmp_path / "run/rl-model-12/config.json").exists()
 

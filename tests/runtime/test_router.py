@@ -4,100 +4,110 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from fastapi.testclient import TestClient
 from ray.exceptions import RayError
-from starlette.requests import Request as HTTPRequest
 
 from relax.backends.protocols import Request, Sampling
 from relax.errors import RelaxError
-from relax.runtime.grader_front import GraderFront
-from relax.runtime.router import Roster, Router, Ticket
-from relax.runtime.serving import Fronts
-from relax.runtime.trainer_front import TrainerFront
+from relax.rollout.openai_api import AgentSessions
+from relax.runtime.ray.registry import Member, Registry
+from relax.runtime.ray.router import Router, generate
+from relax.runtime.ray.routes import cluster_routes
 
 
-def engine(name, gate=None, broken=False):
-    async def generate(requests):
-        if gate:
-            await gate.wait()
-        if broken:
-            raise RuntimeError("out of order")
-        return [[(name, request.tokens[0])] * len(request.seeds) for request in requests]
-
-    return SimpleNamespace(generate=SimpleNamespace(remote=generate))
+def reference(value):
+    """Stands in for an object reference."""
+    (future := asyncio.get_running_loop().create_future()).set_result(value)
+    return future
 
 
-def redeem(tickets):
-    return [ticket.answer[ticket.position] for ticket in tickets]
+async def lost():
+    raise RayError("its node is gone")
 
 
-def group(mark, samples):
-    return Request([mark], list(range(samples)), Sampling(10))
+class Pool:
+    def __init__(self, monkeypatch):
+        monkeypatch.setattr("ray.put", reference)
+        self.router, self.registry = Router("unused"), Registry()
+
+    def add(self, name, gate=None, broken=False, losses=0):
+        lose = iter(range(losses))
+
+        async def answer(requests):
+            if gate:
+                await gate.wait()
+            if broken:
+                raise RayError("out of order")
+            groups = [[(name, request.tokens[0])] * len(request.seeds) for request in requests]
+            return reference(groups) if next(lose, None) is None else lost()
+
+        actor = SimpleNamespace(generate=SimpleNamespace(remote=answer))
+        member = self.registry.members[name] = Member(name, len(self.registry.members), None, actor)
+        return member
+
+    def ask(self, *groups):
+        requests = [Request([mark], list(range(samples)), Sampling(10)) for mark, samples in groups]
+        return asyncio.create_task(
+            generate(lambda method, *arguments: getattr(self.router, method)(*arguments), self.registry, requests)
+        )
 
 
-def test_each_group_goes_whole_to_the_least_loaded_engine(tmp_path):
+@pytest.fixture
+def pool(monkeypatch):
+    return Pool(monkeypatch)
+
+
+def test_each_group_goes_whole_to_the_least_loaded_engine(pool):
     async def scenario():
-        router, gate = Router(False, tmp_path), asyncio.Event()
-        await router.exchange(Roster(1, {"a": engine("a", gate), "b": engine("b"), "c": engine("c")}, frozenset("c")))
-        busy = asyncio.create_task(router.generate([group(0, 5)]))
+        pool.add("a", gate := asyncio.Event())
+        pool.add("b")
+        pool.add("c").draining = True
+        busy = pool.ask((0, 5))
         await asyncio.sleep(0)
-        later = asyncio.create_task(router.generate([group(mark, 2) for mark in (1, 2, 3, 4)]))
+        later = pool.ask(*((mark, 2) for mark in (1, 2, 3, 4)))
         await asyncio.sleep(0)
         gate.set()
-        return redeem(await busy + await later), await router.exchange(None)
+        return await busy + await later, dict(await pool.router.loads())
 
-    groups, (_, loads) = asyncio.run(scenario())
+    groups, loads = asyncio.run(scenario())
     assert groups == [[("a", 0)] * 5, [("b", 1)] * 2, [("b", 2)] * 2, [("b", 3)] * 2, [("a", 4)] * 2]
-    assert loads == dict.fromkeys("abc", (0, None))
+    assert loads == {"a": 0, "b": 0}
 
 
-def test_requests_of_a_failed_engine_wait_for_the_next_one(tmp_path):
+def test_requests_of_a_failed_engine_wait_for_the_next_one(pool):
     async def scenario():
-        router = Router(False, tmp_path)
-        await router.exchange(Roster(1, {"a": engine("a", broken=True)}))
-        answer = asyncio.create_task(router.generate([group(7, 1)]))
-        while not (fault := (await router.exchange(None))[1]["a"][1]):
-            await asyncio.sleep(0)
-        await router.exchange(Roster(2, {"b": engine("b")}))
-        return fault, redeem(await answer)
+        broken, answer = pool.add("a", broken=True), pool.ask((7, 1))
+        await broken.gone.wait()
+        pool.add("b")
+        return broken.fault, await answer
 
     assert asyncio.run(scenario()) == ("out of order", [[("b", 7)]])
 
 
-def generate_while_losing(answers):
-    losses = iter(range(answers))
+def test_answers_lost_on_their_way_are_asked_for_again_but_not_for_ever(pool, monkeypatch):
+    async def scenario(losses):
+        pool.add("a", losses=losses)
+        return await pool.ask((0, 1), (1, 1))
 
-    async def fetch():
-        if next(losses, None) is not None:
-            raise RayError("its node is gone")
-        return ["first", "second"]
-
-    async def call(*_):
-        answer = asyncio.ensure_future(fetch())
-        return [Ticket(answer, 1), Ticket(answer, 0)]
-
-    return asyncio.run(Fronts.generate(SimpleNamespace(call=call), [group(0, 1), group(1, 1)]))
-
-
-def test_answers_lost_on_their_way_are_asked_for_again_but_not_for_ever():
-    assert generate_while_losing(2) == ["second", "first"]
+    monkeypatch.setattr("relax.runtime.ray.router.ATTEMPTS", 3)
+    assert asyncio.run(scenario(2)) == [[("a", 0)], [("a", 1)]]
     with pytest.raises(RelaxError, match="keep being lost: its node is gone"):
-        generate_while_losing(100)
+        asyncio.run(scenario(100))
 
 
-@pytest.mark.parametrize("front", ["rollout", "trainer", "genrm", "reward_model"])
-def test_every_route_refuses_a_caller_without_the_token(tmp_path, monkeypatch, front):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "a" * 64)
-    fronts = {"rollout": lambda: Router(True, tmp_path, "secret"), "trainer": lambda: TrainerFront(True)}
-    served = fronts.get(front, lambda: GraderFront(True, front))()
+def test_every_route_refuses_a_caller_without_the_token(tmp_path):
+    async def describe():
+        return []
 
-    async def no_body():
-        return {"type": "http.request"}
+    roles = {"trainers": SimpleNamespace(status={}), "engines": SimpleNamespace(describe=describe)}
+    app = cluster_routes(SimpleNamespace(sessions=AgentSessions(), **roles), tmp_path, "a" * 64)
+    routes = [(method, path) for path, methods in app.openapi()["paths"].items() for method in methods]
 
     def status(method, path, token):
-        scope = {"type": "http", "method": method, "path": path, "headers": [(b"authorization", b"Bearer " + token)]}
-        return asyncio.run(served(HTTPRequest(scope, no_body))).status_code
+        url = path.replace("{episode}", "0")
+        return TestClient(app).request(method, url, headers={"Authorization": f"Bearer {token}"}).status_code
 
-    for route in served._routes._handlers:
-        assert [status(*route, token) for token in (b"", b"b" * 64)] == [401, 401]
-        assert status(*route, b"a" * 64) in (200, 400)
-    assert status("GET", "/episodes/0/v1/models", b"") == 401
+    assert len(routes) == 7
+    for route in routes:
+        assert [status(*route, token) for token in ("", "b" * 64)] == [401, 401]
+        assert status(*route, "a" * 64) in ((401,) if "episodes" in route[1] else (200, 400))

@@ -13,7 +13,8 @@ import yaml
 
 from relax.checkpoint.store import CheckpointStore
 from relax.record import Run
-from tests.runtime.jobs import REWARDS, Job, relax
+from tests.forked import relax
+from tests.runtime.jobs import REWARDS, Job
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
@@ -27,6 +28,8 @@ VARIABLES = {
 }
 SECRETS = ["hunter2", "swordfish", "mk-31415926", "tiger-77", "27182818abc", "judge-pw-1", "q-16180339", "ak-14142135"]
 STATUSES = {"ctrl-c": 130, "sighup": 129, "reward": 1, "judge": 1, "solved": 1}
+ON_RAY = ("ctrl-c", "reward")
+"""The run changes its runtime between the stops."""
 
 
 class Judge(BaseHTTPRequestHandler):
@@ -70,7 +73,7 @@ def job_in(folder, model, judge, *more):
 def unbroken(tiny_model, judge, tmp_path_factory):
     timer = ("--save-minutes", "0.0001", "--keep-checkpoints", "99")
     with job_in(tmp_path_factory.mktemp("unbroken"), tiny_model, judge, *timer) as job:
-        return job.start(env=os.environ | {"no_proxy": "127.0.0.1"}).finish()
+        return job.start("--in-process", env=os.environ | {"no_proxy": "127.0.0.1"}).finish()
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +85,7 @@ def stopped(tiny_model, judge, tmp_path_factory):
             step = len(job.steps()) + 1
             if way in ("reward", "solved"):
                 fault.write_text(f"{way} {step}")
-            job.allow(step).start(env=environment).reach(step)
+            job.allow(step).start(*["--in-process"] * (way not in ON_RAY), env=environment).reach(step)
             job.descendants()
             if way == "ctrl-c":
                 job.second = job.process.pid, relax("train", *job.arguments)
@@ -97,7 +100,7 @@ def stopped(tiny_model, judge, tmp_path_factory):
             judge.dead = False
             fault.unlink(missing_ok=True)
         (job.folder / REWARDS.name).write_text(REWARDS.read_text() + "# An edit.\n")
-        return job.start(env=environment).finish()
+        return job.start("--in-process", env=environment).finish()
 
 
 @pytest.mark.parametrize("way", STATUSES)

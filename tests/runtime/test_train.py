@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -9,7 +11,9 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.runtime.jobs import ROWS, Job, relax
+from relax.record import Run
+from tests.forked import relax
+from tests.runtime.jobs import ROWS, Job, without_timings
 from tests.runtime.rewards import letters
 
 pytestmark = pytest.mark.cluster
@@ -22,8 +26,11 @@ def healthy(tiny_model, tmp_path_factory):
     """A whole run, with what was seen of its routes and sockets on the way."""
     folder = tmp_path_factory.mktemp("healthy")
     flags = f"--num-rollout {STEPS} --global-batch-size 8 --rollout-temperature 0.7 --use-kl-loss --entropy-coef 0.001"
+    flags += " --kl-target 0.01 --kl-horizon 40"
     held_out = ("--eval-prompt-data", "own", str(folder / "rows.jsonl"), "--eval-interval", "5")
-    with Job(tiny_model, folder, flags).allow(STEPS - 1).start(*held_out, "--save-hf", str(folder / "hf")) as job:
+    with Job(tiny_model, folder, flags).allow(STEPS - 1) as job:
+        job.arguments += held_out
+        job.start("--save-hf", str(folder / "hf"), prefix=())
         job.reach(STEPS - 1)
         urls = job.events("routes")[0]
         actor = psutil.Process(job.events("trainer_started")[0]["pids"][0])
@@ -58,6 +65,22 @@ def test_it_learns_and_the_engine_keeps_up_with_the_trainer(healthy):
     assert sum(row["reward_mean"] for row in rows[-3:]) > sum(row["reward_mean"] for row in rows[1:4]) + 0.3
     assert max(row["logprob_gap_max"] for row in rows[1:]) < 1e-3
     assert rows[1]["kl_mean"] < 1e-6 < 1e-2 < rows[-1]["kl_mean"]
+
+
+WITHOUT_RAY = "import sys; sys.modules['ray'] = None; from relax.cli.main import main; sys.exit(main())"
+
+
+def test_in_process_and_without_ray_it_ends_with_the_same_bytes(healthy, tmp_path):
+    words = ["train", *healthy.arguments, "--in-process", "--run-dir", tmp_path]
+    done = subprocess.run([sys.executable, "-c", WITHOUT_RAY, *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for name in ("model/model.safetensors", "optimizer.safetensors"):
+        ours, theirs = (run / f"checkpoints/step-{STEPS:06d}" / name for run in (tmp_path, healthy.run_dir))
+        assert ours.read_bytes() == theirs.read_bytes()
+    ours, theirs = (Run.open(run).steps() for run in (tmp_path, healthy.run_dir))
+    assert without_timings(ours) == without_timings(theirs)
+    assert [set(row) for row in ours] == [set(row) for row in theirs]
+    assert ours[-1]["kl_scale"] > 1.5
 
 
 def test_a_healthy_log_has_one_line_a_step_and_nothing_alarming(healthy):
@@ -101,8 +124,7 @@ def test_a_changed_setting_is_refused_by_name_and_nothing_is_lost(healthy):
 
 
 def test_a_failing_reward_is_left_out_and_then_stops_the_run_with_its_traceback(tiny_model, tmp_path):
-    with Job(tiny_model, tmp_path, "--num-rollout 5", reward="raises_later").start() as job:
-        job.until(lambda: job.events("trainer_started"))
+    with Job(tiny_model, tmp_path, "--num-rollout 5", reward="raises_later").start("--in-process") as job:
         job.finish(status=1)
     assert [row["reward_fault_frac"] for row in job.steps()] == [1 / 16]
     assert 'return sample.metadata["no such key"]' in job.log

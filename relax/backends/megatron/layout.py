@@ -163,7 +163,7 @@ def memory_per_rank(settings: Settings, hf_config: PreTrainedConfig, world_size:
         dense, experts = _layer_weights(model, layout, layers)
         dense += embedding * (1 if model.tied and layout.pp == 1 else (stage == 0) + is_last)
         state = dense * (held + updated / (layout.dp * layout.cp)) + experts * (held + updated / layout.expert_dp)
-        state *= 1 + settings.declared.use_critic
+        state *= 1 + settings.algorithm_spec.use_critic
         activations = _activations(settings, model, layout, layers, in_flight=layout.pp - stage) * tokens * width
         head = embedding * (4 + width) + 3 * 4 * LOGITS_AT_ONCE if is_last else 0
         peaks.append(state + activations + head)

@@ -51,10 +51,10 @@ class Packer:
         """The members of each of this rank's passes. All ranks make the same number of passes, and at least one."""
         runs, sequences = packing.bundles(batch, self.share_prefixes)
         most = packing.runs_per_pass(runs, max_sequences)
-        deal = _deal_by_prefix if self.share_prefixes else _deal_by_length
-        hands = deal(sequences, self.dp, max_tokens * self.cp, most) if batch else [[]] * self.dp
-        mine = [[index for run in members for index in runs[run]] for members in hands[self.dp_rank]]
-        return mine + [[]] * (max(1, *map(len, hands)) - len(mine))
+        assign_to_ranks = _assign_by_prefix if self.share_prefixes else _assign_by_length
+        by_rank = assign_to_ranks(sequences, self.dp, max_tokens * self.cp, most) if batch else [[]] * self.dp
+        mine = [[index for run in members for index in runs[run]] for members in by_rank[self.dp_rank]]
+        return mine + [[]] * (max(1, *map(len, by_rank)) - len(mine))
 
     def pack(self, batch: Batch, members: list[int], routing: tuple[int, int] | None = None) -> MicroBatch:
         """`routing` is the number of layers with experts and the top k, if the engine's experts are to be replayed."""
@@ -128,7 +128,7 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _deal_by_prefix(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
+def _assign_by_prefix(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
     """Cuts the prefix order into runs of equal work, which parts as few groups from their prompt as can be."""
     if ranks == 1:
         return [packing.split(sequences, budget, most)]
@@ -136,27 +136,27 @@ def _deal_by_prefix(sequences: list[Ints], ranks: int, budget: int, most: int | 
     added = dict(packing.Pack.of(sequences).tails)
     work = np.array([added.get(index, 0) for index in order])
     owners = np.minimum((np.cumsum(work) - work / 2) * ranks // work.sum(), ranks - 1)
-    hands = [np.array(order)[owners == rank].tolist() for rank in range(ranks)]
+    by_rank = [np.array(order)[owners == rank].tolist() for rank in range(ranks)]
     return [
         [[hand[i] for i in members] for members in packing.split([sequences[i] for i in hand], budget, most)]
-        for hand in hands
+        for hand in by_rank
     ]
 
 
-def _deal_by_length(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
+def _assign_by_length(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
     """Longest first, each sequence goes to the rank with the fewest tokens, and there to the first pass it fits."""
-    hands: list[list[list[int]]] = [[] for _ in range(ranks)]
+    by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
     sizes: list[list[int]] = [[] for _ in range(ranks)]
     totals = [0] * ranks
     for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
         length, rank = len(sequences[index]), totals.index(min(totals))
-        passes, used = hands[rank], sizes[rank]
-        fits = (i for i, members in enumerate(passes) if used[i] + length <= budget and len(members) != most)
-        place = next(fits, len(passes))
-        if place == len(passes):
-            passes.append([])
+        micro_batches, used = by_rank[rank], sizes[rank]
+        fits = (i for i, members in enumerate(micro_batches) if used[i] + length <= budget and len(members) != most)
+        place = next(fits, len(micro_batches))
+        if place == len(micro_batches):
+            micro_batches.append([])
             used.append(0)
-        passes[place].append(index)
+        micro_batches[place].append(index)
         used[place] += length
         totals[rank] += length
-    return hands
+    return by_rank

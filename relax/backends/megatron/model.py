@@ -135,7 +135,7 @@ class Model(core.GPTModel):
 
     def __init__(self, settings: Settings, hf_config: PreTrainedConfig, device: str, replay: bool = False) -> None:
         config, shape = transformer_config(settings, hf_config, device), Architecture.of(hf_config)
-        tp, scores = config.tensor_model_parallel_size, settings.declared.trains_scorer
+        tp, scores = config.tensor_model_parallel_size, settings.algorithm_spec.trains_scorer
         super().__init__(
             config,
             _block_spec(config),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 
-class Parked:
+class OffloadedTensors:
     """Until `restore`, the tensors must not be touched: they have their shapes, but no memory."""
 
     def __init__(self, keep: Iterable[torch.Tensor], discard: Iterable[torch.Tensor]) -> None:

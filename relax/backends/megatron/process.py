@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from relax.backends.distributed import meet
+from relax.backends.distributed import init_distributed
 from relax.backends.megatron import core
 from relax.backends.megatron.layout import Layout
 from relax.backends.protocols import Rank
@@ -35,7 +35,7 @@ def building_on(device: torch.device) -> Iterator[None]:
 
 
 def join(settings: Settings, rank: Rank, layout: Layout) -> None:
-    meet(rank, settings.distributed_timeout_minutes, "gloo" if rank.device == "cpu" else "nccl")
+    init_distributed(rank, settings.distributed_timeout_minutes, "gloo" if rank.device == "cpu" else "nccl")
     _form_groups(layout, settings.distributed_timeout_minutes)
     core.tensor_parallel.model_parallel_cuda_manual_seed(settings.seed)
 

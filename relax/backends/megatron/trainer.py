@@ -21,7 +21,7 @@ from relax.backends.megatron.layout import Layout, check_layout, check_shape
 from relax.backends.megatron.mapping import Local, map_parameters
 from relax.backends.megatron.microbatch import MicroBatch, Packer
 from relax.backends.megatron.model import Model, uses_transformer_engine
-from relax.backends.megatron.offload import Parked
+from relax.backends.megatron.offload import OffloadedTensors
 from relax.backends.megatron.optimizer import Kind, Optimizer
 from relax.backends.megatron.process import building_on, join, select_device
 from relax.backends.megatron.replay import with_checked_routes
@@ -44,7 +44,7 @@ class MegatronTrainer:
         self._settings, self._device = settings, torch.device(rank.device)
         self._folder = model_folder(settings.hf_checkpoint)
         self._hf_config = load_config(settings.hf_checkpoint, settings.trust_remote_code)
-        if settings.declared.trains_scorer:
+        if settings.algorithm_spec.trains_scorer:
             family = type(self._hf_config).__name__.removesuffix("Config")
             self._hf_config.architectures, self._hf_config.num_labels = [f"{family}ForSequenceClassification"], 1
         else:  # A critic may have another shape than the flags state.
@@ -63,7 +63,7 @@ class MegatronTrainer:
             self._optimizer = Optimizer(settings, self._ddp, self._weights.local)
             self._reference = self._load_reference(rank) if settings.needs_reference else None
         self._optimizer.restore("master", self._weights.read(self._folder, settings.seed))
-        self._parked: Parked | None = None
+        self._parked: OffloadedTensors | None = None
         if rank.rank == 0:
             logger.info("Megatron, %s layers, on %s", "Transformer Engine" if engine else "local", description)
 
@@ -201,7 +201,7 @@ class MegatronTrainer:
         if self._parked is None:
             weights = [*self._policy.parameters(), *(self._reference.parameters() if self._reference else ())]
             state = [tensor for shard in self._optimizer.shards.values() for tensor in shard.state.values()]
-            self._parked = Parked(
+            self._parked = OffloadedTensors(
                 keep=weights + [tensor for tensor in state if tensor.device == weights[0].device],
                 discard=[parameter.main_grad for parameter in self._policy.parameters()],
             )

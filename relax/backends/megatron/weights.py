@@ -33,7 +33,7 @@ Contribution: TypeAlias = Callable[[Local], torch.Tensor | None]
 
 
 @dataclass(frozen=True)
-class Whole:
+class HFParameter:
     """One parameter of the transformers model."""
 
     name: str
@@ -61,9 +61,9 @@ class Weights:
         with torch.device("meta"):
             skeleton = kind.from_config(hf_config)
         self.local, self._device = local, device
-        self.wholes = [Whole(name, tuple(parameter.shape)) for name, parameter in skeleton.named_parameters()]
+        self.wholes = [HFParameter(name, tuple(parameter.shape)) for name, parameter in skeleton.named_parameters()]
         self._homes = {name: (whole, index) for whole in self.wholes for name, index in whole.on_disk().items()}
-        self._mine: dict[Whole, list[tuple[Local, Piece]]] = defaultdict(list)
+        self._mine: dict[HFParameter, list[tuple[Local, Piece]]] = defaultdict(list)
         for one in local:
             for piece in [] if one.is_duplicate else one.pieces:
                 self._mine[self._homes[piece.name][0]].append((one, piece))
@@ -90,7 +90,7 @@ class Weights:
     def _only_head_in(self, files: _TensorFiles) -> bool:
         return HEAD not in self._homes and HEAD in files and EMBEDDING not in files
 
-    def gather(self, whole: Whole, contribution: Contribution, dtype: torch.dtype) -> torch.Tensor:
+    def gather(self, whole: HFParameter, contribution: Contribution, dtype: torch.dtype) -> torch.Tensor:
         """Collective. Each element has one owner and is zero elsewhere, so a sum of the bits joins them exactly."""
         count = math.prod(whole.shape)
         words = torch.zeros(math.ceil(count * dtype.itemsize / 4), dtype=torch.int32, device=self._device)
@@ -130,8 +130,8 @@ class Weights:
                 if rank == 0:
                     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    def _shards(self, dtype: torch.dtype) -> list[list[Whole]]:
-        shards: list[list[Whole]] = []
+    def _shards(self, dtype: torch.dtype) -> list[list[HFParameter]]:
+        shards: list[list[HFParameter]] = []
         used = 0
         for whole in self.wholes:
             size = math.prod(whole.shape) * dtype.itemsize

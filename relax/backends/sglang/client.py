@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from relax.backends.sglang.server import Server
-from relax.backends.sync.route import DEADLINE_SECONDS
+from relax.backends.sync.transport import DEADLINE_SECONDS
 from relax.errors import RelaxError, UsageError
 
 KEY_VARIABLE = "SGLANG_API_KEY"

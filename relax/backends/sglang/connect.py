@@ -24,9 +24,9 @@ from relax.backends.sglang import command, loader
 from relax.backends.sglang.check import check_model, installed_version, servers_nccl
 from relax.backends.sglang.client import KEY_VARIABLE, Client, OwnClient, RefusedError, UnreachableError
 from relax.backends.sglang.server import Server
-from relax.backends.sync import Parcel, Receiver, describe_receiver
-from relax.backends.sync.collective import BroadcastParcel, Meeting
-from relax.backends.sync.disk import DiskParcel
+from relax.backends.sync import Receiver, WeightBucket, describe_receiver
+from relax.backends.sync.collective import BroadcastBucket, Rendezvous
+from relax.backends.sync.disk import DiskBucket
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 
@@ -75,8 +75,8 @@ class Owned:
         self.server.echo = True
         return await self.client.get("/server_info")
 
-    async def load(self, parcel: Parcel) -> None:
-        self._gpu_bytes = max(await self._on_ranks(partial(loader.take, parcel)))
+    async def load(self, bucket: WeightBucket) -> None:
+        self._gpu_bytes = max(await self._on_ranks(partial(loader.take, bucket)))
 
     async def spoil(self, offloaded: bool) -> None:
         """Overwrites the parameters, so that `still_spoiled` can name those that an update does not reach."""
@@ -118,7 +118,7 @@ class Attached:
         self.client = Client(url, key)
         self.receiver = Receiver("sglang", None)
         self._settings, self._config = settings, config
-        self._meeting: Meeting | None = None
+        self._rendezvous: Rendezvous | None = None
         self._spoiled: set[tuple[int, str, str]] = set()
 
     async def open(self) -> dict[str, Any]:
@@ -149,19 +149,19 @@ class Attached:
                 return f"was started with --{name.replace('_', '-')}, so its log-probs would not be the trainer's"
         return None
 
-    async def load(self, parcel: Parcel) -> None:
-        if isinstance(parcel, DiskParcel):
-            await self.client.post("/update_weights_from_disk", model_path=parcel.folder, flush_cache=False)
+    async def load(self, bucket: WeightBucket) -> None:
+        if isinstance(bucket, DiskBucket):
+            await self.client.post("/update_weights_from_disk", model_path=bucket.folder, flush_cache=False)
             return
-        assert isinstance(parcel, BroadcastParcel), "the sender shares no memory with a receiver that has no host"
-        if parcel.meeting != self._meeting:
-            await self._join(parcel.meeting, parcel.first_rank)
+        assert isinstance(bucket, BroadcastBucket), "the sender shares no memory with a receiver that has no host"
+        if bucket.rendezvous != self._rendezvous:
+            await self._join(bucket.rendezvous, bucket.first_rank)
         await self.client.post(
             "/update_weights_from_distributed",
-            names=[entry.name for entry in parcel.entries],
-            dtypes=[str(entry.dtype).removeprefix("torch.") for entry in parcel.entries],
-            shapes=[entry.shape for entry in parcel.entries],
-            group_name=parcel.meeting.name,
+            names=[entry.name for entry in bucket.entries],
+            dtypes=[str(entry.dtype).removeprefix("torch.") for entry in bucket.entries],
+            shapes=[entry.shape for entry in bucket.entries],
+            group_name=bucket.rendezvous.name,
             load_format="flattened_bucket",
             **LOAD_OPTIONS,
         )
@@ -185,8 +185,8 @@ class Attached:
     def peak_memory_gb(self) -> None:
         return None
 
-    async def _join(self, meeting: Meeting, first_rank: int) -> None:
-        if _is_loopback(meeting.address) and not _is_loopback(urlsplit(self.client.url).hostname or ""):
+    async def _join(self, rendezvous: Rendezvous, first_rank: int) -> None:
+        if _is_loopback(rendezvous.address) and not _is_loopback(urlsplit(self.client.url).hostname or ""):
             raise UsageError(
                 f"The SGLang server at {self.client.url} cannot reach a trainer that listens on loopback only. "
                 "Run on a Ray cluster, or use --weight-sync disk with a --run-dir that the server sees."
@@ -194,21 +194,21 @@ class Attached:
         await self.close()
         await self.client.post(
             "/init_weights_update_group",
-            master_address=meeting.address,
-            master_port=meeting.port,
+            master_address=rendezvous.address,
+            master_port=rendezvous.port,
             rank_offset=first_rank,
-            world_size=meeting.world_size,
-            group_name=meeting.name,
-            backend=meeting.backend,
+            world_size=rendezvous.world_size,
+            group_name=rendezvous.name,
+            backend=rendezvous.backend,
         )
-        self._meeting = meeting
+        self._rendezvous = rendezvous
 
     async def close(self) -> None:
         """Leaves the group, and leaves the server running."""
-        meeting, self._meeting = self._meeting, None
-        if meeting:
+        rendezvous, self._rendezvous = self._rendezvous, None
+        if rendezvous:
             with contextlib.suppress(RelaxError):
-                await self.client.post("/destroy_weights_update_group", timeout=30, group_name=meeting.name)
+                await self.client.post("/destroy_weights_update_group", timeout=30, group_name=rendezvous.name)
 
 
 def _is_loopback(host: str) -> bool:

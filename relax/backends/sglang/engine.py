@@ -16,7 +16,7 @@ from relax.backends.models import context_length, load_config, quiet_transformer
 from relax.backends.protocols import Completion, Request
 from relax.backends.sglang.connect import Attached, Owned
 from relax.backends.sglang.sampling import Call, Response, Served
-from relax.backends.sync import Parcel
+from relax.backends.sync import WeightBucket
 from relax.backends.sync.contents import refuse_missing, split_experts, stored_buffers
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
@@ -132,11 +132,11 @@ class SGLangEngine:
                 await self._client.post("/begin_weight_update", selector="target")
                 self._loading = True
 
-    async def load_weights(self, parcel: Parcel) -> None:
+    async def load_weights(self, bucket: WeightBucket) -> None:
         if self._unproven and not self._loaded:
             await self.link.spoil(self._was_offloaded)
-        await self.link.load(parcel)
-        self._loaded |= {entry.name for entry in parcel.entries}
+        await self.link.load(bucket)
+        self._loaded |= {entry.name for entry in bucket.entries}
 
     async def _check_update(self, version: int) -> None:
         """SGLang skips a name that it does not know in silence, so sending everything is not yet a proof."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from relax.backends.sync import Parcel
+from relax.backends.sync import WeightBucket
 
 Task = Callable[[Any, torch.device], Any]
 """Takes a rank's model and device. What it returns is reported as JSON."""
@@ -36,10 +36,10 @@ def load(model: Any, named_tensors: list[tuple[bytes, torch.Tensor]]) -> None:
     Path(reports, str(torch.distributed.get_rank())).write_text(json.dumps(report))
 
 
-def take(parcel: Parcel, model: Any, device: torch.device) -> int:
+def take(bucket: WeightBucket, model: Any, device: torch.device) -> int:
     """Returns the most bytes that this rank has held on its GPU."""
     # With no pipeline, the world is the tensor-parallel group.
-    model.load_weights(list(parcel.tensors(device, torch.distributed.get_rank())))
+    model.load_weights(list(bucket.tensors(device, torch.distributed.get_rank())))
     if device.type != "cuda":
         return 0
     torch.cuda.synchronize()

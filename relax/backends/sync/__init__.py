@@ -4,7 +4,7 @@ An SGLang server imports this package in an interpreter of its own, so it needs 
 """
 
 from relax.backends.sync.receiver import Receiver, describe_receiver
-from relax.backends.sync.route import Parcel
 from relax.backends.sync.sender import Deliver, Sender, make_sender
+from relax.backends.sync.transport import WeightBucket
 
-__all__ = ["Deliver", "Parcel", "Receiver", "Sender", "describe_receiver", "make_sender"]
+__all__ = ["Deliver", "Receiver", "Sender", "WeightBucket", "describe_receiver", "make_sender"]

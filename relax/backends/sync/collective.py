@@ -16,14 +16,14 @@ import torch
 import torch.distributed as dist
 
 from relax.backends.sync.receiver import Receiver
-from relax.backends.sync.route import DEADLINE_SECONDS, Entry, Parcel, Route
+from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket
 from relax.errors import RelaxError
 
 Backend = Literal["gloo", "nccl"]
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """How to join a group, whose rank 0 is the sender."""
 
     name: str
@@ -36,28 +36,28 @@ class Meeting:
 class Member:
     """One process's end of a group. Building it waits for the others."""
 
-    def __init__(self, meeting: Meeting, rank: int) -> None:
-        self.meeting = meeting
+    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
+        self.rendezvous = rendezvous
         self._timeout = timedelta(seconds=DEADLINE_SECONDS)
-        client = dist.TCPStore(meeting.address, meeting.port, timeout=self._timeout, wait_for_workers=False)
+        client = dist.TCPStore(rendezvous.address, rendezvous.port, timeout=self._timeout, wait_for_workers=False)
         # The keys are those that SGLang's own init_weights_update_group uses, so that an attached server can join.
         store: dist.Store = client
-        for prefix in (meeting.name, f"{meeting.name}/", "cuda/" if meeting.backend == "nccl" else "cpu/"):
+        for prefix in (rendezvous.name, f"{rendezvous.name}/", "cuda/" if rendezvous.backend == "nccl" else "cpu/"):
             store = dist.PrefixStore(prefix, store)
         self._group: Any
         options: Any
-        if meeting.backend == "nccl":
+        if rendezvous.backend == "nccl":
             options = dist.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
             with _surviving_dead_peers():
-                self._group = dist.ProcessGroupNCCL(store, rank, meeting.world_size, options)
+                self._group = dist.ProcessGroupNCCL(store, rank, rendezvous.world_size, options)
         else:
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
             options._timeout = self._timeout
             # Left to itself, gloo listens on whatever the host's name resolves to.
-            options._devices = [gloo.create_device(hostname=_address_facing(meeting))]
-            self._group = gloo(store, rank, meeting.world_size, options)
+            options._devices = [gloo.create_device(hostname=_address_facing(rendezvous))]
+            self._group = gloo(store, rank, rendezvous.world_size, options)
 
     def broadcast(self, buffer: torch.Tensor) -> None:
         """Returns when the bytes have left or arrived."""
@@ -67,7 +67,7 @@ class Member:
                 torch.cuda.current_stream().synchronize()
 
     def leave(self) -> None:
-        if self.meeting.backend == "nccl":
+        if self.rendezvous.backend == "nccl":
             self._group.abort()  # Unlike a shutdown, this waits for no peer.
 
 
@@ -89,9 +89,9 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def _address_facing(meeting: Meeting) -> str:
-    with socket.socket(_family(meeting.address), socket.SOCK_DGRAM) as probe:
-        probe.connect((meeting.address, meeting.port))  # This only looks up the route.
+def _address_facing(rendezvous: Rendezvous) -> str:
+    with socket.socket(_family(rendezvous.address), socket.SOCK_DGRAM) as probe:
+        probe.connect((rendezvous.address, rendezvous.port))  # This only looks up the route.
         return probe.getsockname()[0]
 
 
@@ -101,18 +101,18 @@ _inboxes: dict[int, torch.Tensor] = {}
 
 
 @dataclass(frozen=True)
-class BroadcastParcel(Parcel):
-    meeting: Meeting
+class BroadcastBucket(WeightBucket):
+    rendezvous: Rendezvous
     first_rank: int
 
     def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
         rank += self.first_rank
-        if rank not in _joined or _joined[rank].meeting != self.meeting:
-            for earlier in [key for key, member in _joined.items() if member.meeting != self.meeting]:
+        if rank not in _joined or _joined[rank].rendezvous != self.rendezvous:
+            for earlier in [key for key, member in _joined.items() if member.rendezvous != self.rendezvous]:
                 _joined.pop(earlier).leave()
             _inboxes.clear()
-            _joined[rank] = Member(self.meeting, rank)
-        if self.meeting.backend == "nccl":
+            _joined[rank] = Member(self.rendezvous, rank)
+        if self.rendezvous.backend == "nccl":
             inbox = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
         else:
             if rank not in _inboxes or len(_inboxes[rank]) < self.nbytes:
@@ -127,7 +127,7 @@ class BroadcastParcel(Parcel):
         return inbox
 
 
-class BroadcastRoute(Route):
+class BroadcastTransport(Transport):
     def __init__(self, receivers: list[Receiver], backend: Backend, device: torch.device, address: str) -> None:
         super().__init__()
         self.description = f"a {backend} broadcast"
@@ -140,21 +140,21 @@ class BroadcastRoute(Route):
         self._store: dist.TCPStore | None = dist.TCPStore(
             address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        self._meeting = Meeting(f"relax-{uuid.uuid4().hex}", address, port, world_size, backend)
+        self._rendezvous = Rendezvous(f"relax-{uuid.uuid4().hex}", address, port, world_size, backend)
         self._member: Member | None = None
         self._sent: Future[None] = Future()
 
-    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[WeightBucket]:
         # On a thread, so that the caller hears of a dead engine at once rather than when the broadcast times out.
         self._sent = Future()
-        bucket = self.buffers[slot][: entries[-1].end]
-        threading.Thread(target=self._broadcast, args=(bucket, self._sent), daemon=True).start()
-        return [BroadcastParcel(entries, self._meeting, rank) for rank in self._first_ranks]
+        payload = self.buffers[slot][: entries[-1].end]
+        threading.Thread(target=self._broadcast, args=(payload, self._sent), daemon=True).start()
+        return [BroadcastBucket(entries, self._rendezvous, rank) for rank in self._first_ranks]
 
-    def _broadcast(self, bucket: torch.Tensor, sent: Future[None]) -> None:
+    def _broadcast(self, payload: torch.Tensor, sent: Future[None]) -> None:
         try:
-            member = self._member = self._member or Member(self._meeting, 0)
-            member.broadcast(bucket)
+            member = self._member = self._member or Member(self._rendezvous, 0)
+            member.broadcast(payload)
         except Exception as error:
             # Only the text is kept: the traceback would keep the group's connections open.
             sent.set_exception(RelaxError(f"Sending weights by {self.description} failed: {error}"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from relax.backends.sync.route import Weights
+from relax.backends.sync.transport import Weights
 from relax.errors import IncompleteWeights
 
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from relax.backends.sync.receiver import Receiver
-from relax.backends.sync.route import Entry, Parcel, Route
+from relax.backends.sync.transport import Entry, Transport, WeightBucket
 from relax.errors import RelaxError
 
 _PREFIX = "weights-in-transit-"
@@ -18,7 +18,7 @@ _FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
-class DiskParcel(Parcel):
+class DiskBucket(WeightBucket):
     folder: str
 
     def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
@@ -32,7 +32,7 @@ class DiskParcel(Parcel):
         return buffer
 
 
-class DiskRoute(Route):
+class DiskTransport(Transport):
     def __init__(self, receivers: list[Receiver], scratch: Path) -> None:
         super().__init__()
         self._engines = len(receivers)
@@ -40,7 +40,7 @@ class DiskRoute(Route):
         self.description = f"files in {self._scratch}"
         self._sweep()  # A killed run may have left a bucket.
 
-    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[WeightBucket]:
         # Never the same name twice, or a network file system could answer from its cache.
         folder = self._scratch / f"{_PREFIX}{uuid.uuid4().hex}"
         tensors = {entry.name: entry.within(self.buffers[slot]) for entry in entries}
@@ -49,7 +49,7 @@ class DiskRoute(Route):
             save_file(tensors, folder / _FILE, metadata={"format": "pt"})
         except (OSError, SafetensorError) as error:
             raise RelaxError(f"Cannot write weights for the engines to {folder}: {error}") from None
-        return [DiskParcel(entries, str(folder))] * self._engines
+        return [DiskBucket(entries, str(folder))] * self._engines
 
     def settle(self) -> None:
         self._sweep()

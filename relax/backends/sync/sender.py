@@ -11,35 +11,35 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from relax.backends.sync.collective import BroadcastRoute
+from relax.backends.sync.collective import BroadcastTransport
 from relax.backends.sync.contents import loaded_together, split_experts
-from relax.backends.sync.disk import DiskRoute
+from relax.backends.sync.disk import DiskTransport
 from relax.backends.sync.receiver import Receiver, gpu_uuid, this_host
-from relax.backends.sync.route import DEADLINE_SECONDS, Entry, Parcel, Route, Weights
-from relax.backends.sync.shared import GpuRoute, MemoryRoute
+from relax.backends.sync.shared import GpuTransport, MemoryTransport
+from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, Weights
 from relax.backends.versions import nccl_version
 from relax.errors import RelaxError, UsageError
 
 if TYPE_CHECKING:
     from relax.config.placement import PlacementSettings
 
-Deliver = Callable[[list[Parcel]], Callable[[], object]]
+Deliver = Callable[[list[WeightBucket]], Callable[[], object]]
 """Starts `load_weights` on every engine, with its parcel. What it returns waits for them, and raises their failure."""
 
-Transport = Literal["memory", "gpu", "gloo", "nccl", "disk"]
+TransportKind = Literal["memory", "gpu", "gloo", "nccl", "disk"]
 
 
 class Sender:
     """Serves one fixed set of engines. After a failure it is closed: make another."""
 
-    def __init__(self, routes: list[tuple[Route, list[int]]], bucket_bytes: int, split_experts: bool) -> None:
+    def __init__(self, transports: list[tuple[Transport, list[int]]], bucket_bytes: int, split_experts: bool) -> None:
         """Each route comes with the positions of its engines among all the receivers."""
-        self._routes = [route for route, _ in routes]
-        self._positions = [position for _, positions in routes for position in positions]
+        self._transports = [transport for transport, _ in transports]
+        self._positions = [position for _, positions in transports for position in positions]
         self._bucket_bytes = bucket_bytes
         self._split_experts = split_experts
         self._loading: Future[object] | None = None
-        self.description = " and ".join(route.description for route in self._routes)
+        self.description = " and ".join(transport.description for transport in self._transports)
 
     @torch.no_grad()
     def send(self, weights: Weights, deliver: Deliver) -> None:
@@ -48,7 +48,7 @@ class Sender:
         `weights` is exhausted even if an engine fails, since the trainer's other ranks are gathering it with us.
         """
         try:
-            if not self._routes:
+            if not self._transports:
                 raise RelaxError("Weights cannot be sent: the sender is closed, or has no engines.")
             self._stream(split_experts(weights) if self._split_experts else weights, deliver)
         except Exception:
@@ -58,8 +58,8 @@ class Sender:
             raise
 
     def close(self) -> None:
-        while self._routes:
-            self._routes.pop().close()
+        while self._transports:
+            self._transports.pop().close()
 
     def _stream(self, weights: Weights, deliver: Deliver) -> None:
         slot = 0
@@ -72,22 +72,22 @@ class Sender:
                 slot, entries = 1 - slot, []
             for name, tensor in group:
                 entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), entries[-1].end if entries else 0))
-                for route in self._routes:
-                    route.reserve(slot, max(self._bucket_bytes, size))
-                    entries[-1].within(route.buffers[slot]).copy_(tensor)
+                for transport in self._transports:
+                    transport.reserve(slot, max(self._bucket_bytes, size))
+                    entries[-1].within(transport.buffers[slot]).copy_(tensor)
         if entries:
             self._dispatch(slot, entries, deliver)
         self._settle()
-        for route in self._routes:
-            route.rest()
+        for transport in self._transports:
+            transport.rest()
 
     def _dispatch(self, slot: int, entries: list[Entry], deliver: Deliver) -> None:
         self._settle()
         # Before any route starts: a broadcast that is under way ends only after `deliver`, so this would never return.
-        for device in {route.device for route in self._routes if route.device.type == "cuda"}:
+        for device in {transport.device for transport in self._transports if transport.device.type == "cuda"}:
             torch.cuda.synchronize(device)
-        parcels = [parcel for route in self._routes for parcel in route.dispatch(slot, tuple(entries))]
-        by_position = dict(zip(self._positions, parcels, strict=True))
+        buckets = [bucket for transport in self._transports for bucket in transport.dispatch(slot, tuple(entries))]
+        by_position = dict(zip(self._positions, buckets, strict=True))
         self._loading = _in_background(deliver([by_position[position] for position in sorted(by_position)]))
 
     def _settle(self) -> None:
@@ -97,8 +97,8 @@ class Sender:
         if not wait([loading], DEADLINE_SECONDS).done:
             raise RelaxError(f"An engine took no weights for {DEADLINE_SECONDS:g} s (sent by {self.description}).")
         loading.result()
-        for route in self._routes:
-            route.settle()
+        for transport in self._transports:
+            transport.settle()
 
 
 def _in_background(function: Callable[[], object]) -> Future[object]:
@@ -117,7 +117,7 @@ def _in_background(function: Callable[[], object]) -> Future[object]:
 
 def choose_transport(
     mode: str, receiver: Receiver, host: str, gpu: str | None, own_nccl: str | None = None
-) -> Transport:
+) -> TransportKind:
     """For a sender on `host`, and on `gpu` if it has one."""
     if mode == "disk":
         return "disk"
@@ -146,19 +146,19 @@ def make_sender(
         own = torch.device("cuda", torch.cuda.current_device())
     host, gpu = this_host(), gpu_uuid(own) if own.type == "cuda" else None
     nccl = nccl_version()
-    served: dict[Transport, list[int]] = {}
+    served: dict[TransportKind, list[int]] = {}
     for position, receiver in enumerate(receivers):
         served.setdefault(choose_transport(settings.weight_sync, receiver, host, gpu, nccl), []).append(position)
 
-    def route(transport: Transport, engines: list[Receiver]) -> Route:
-        if transport == "memory":
-            return MemoryRoute(engines)
-        if transport == "gpu":
-            return GpuRoute(engines, own)
-        if transport == "disk":
-            return DiskRoute(engines, scratch)
-        return BroadcastRoute(engines, transport, own, address)
+    def transport(kind: TransportKind, engines: list[Receiver]) -> Transport:
+        if kind == "memory":
+            return MemoryTransport(engines)
+        if kind == "gpu":
+            return GpuTransport(engines, own)
+        if kind == "disk":
+            return DiskTransport(engines, scratch)
+        return BroadcastTransport(engines, kind, own, address)
 
-    routes = [(route(name, [receivers[i] for i in positions]), positions) for name, positions in served.items()]
+    transports = [(transport(name, [receivers[i] for i in positions]), positions) for name, positions in served.items()]
     sglang = any(receiver.kind == "sglang" for receiver in receivers)
-    return Sender(routes, settings.weight_sync_bucket_mb * 2**20, split_experts=sglang)
+    return Sender(transports, settings.weight_sync_bucket_mb * 2**20, split_experts=sglang)

@@ -15,7 +15,7 @@ import torch
 from torch.multiprocessing import reductions
 
 from relax.backends.sync.receiver import Receiver, gpu_uuid
-from relax.backends.sync.route import Entry, Parcel, Route
+from relax.backends.sync.transport import Entry, Transport, WeightBucket
 
 # By slot. An engine keeps its mappings, because faulting the pages in again would cost more than copying them.
 _mapped: dict[int, tuple[str, torch.Tensor]] = {}
@@ -24,7 +24,7 @@ _DEVICE_ARGUMENT = 6  # Of rebuild_cuda_tensor.
 
 
 @dataclass(frozen=True)
-class MemoryParcel(Parcel):
+class MemoryBucket(WeightBucket):
     slot: int
     path: str
     identity: str
@@ -36,7 +36,7 @@ class MemoryParcel(Parcel):
         return _mapped[self.slot][1]
 
 
-class MemoryRoute(Route):
+class MemoryTransport(Transport):
     description = "shared memory"
 
     def __init__(self, receivers: list[Receiver]) -> None:
@@ -52,8 +52,8 @@ class MemoryRoute(Route):
         self._names[slot] = path, uuid.uuid4().hex
         return _map(path)
 
-    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
-        return [MemoryParcel(entries, slot, *self._names[slot])] * self._engines
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[WeightBucket]:
+        return [MemoryBucket(entries, slot, *self._names[slot])] * self._engines
 
     def close(self) -> None:
         super().close()
@@ -87,7 +87,7 @@ def _watched_file() -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class GpuParcel(Parcel):
+class GpuBucket(WeightBucket):
     gpu: str
     handles: tuple[tuple[Any, ...], ...]
     """One for each rank, since torch counts a handle's readers as one."""
@@ -98,7 +98,7 @@ class GpuParcel(Parcel):
         return reductions.rebuild_cuda_tensor(*arguments)
 
 
-class GpuRoute(Route):
+class GpuTransport(Transport):
     """To an engine that has the sender's own GPU among its GPUs. NCCL refuses two ranks on one GPU."""
 
     description = "device memory"
@@ -108,10 +108,10 @@ class GpuRoute(Route):
         self.device = device
         self._receivers = receivers
 
-    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[Parcel]:
+    def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[WeightBucket]:
         buffer, gpu = self.buffers[slot], gpu_uuid(self.device)
         return [
-            GpuParcel(entries, gpu, tuple(reductions.reduce_tensor(buffer)[1] for _ in range(receiver.ranks)))
+            GpuBucket(entries, gpu, tuple(reductions.reduce_tensor(buffer)[1] for _ in range(receiver.ranks)))
             for receiver in self._receivers
         ]
 

@@ -48,11 +48,11 @@ class Decoder(Protocol):
         """Whether the cache may hold this many rows of this length."""
         ...
 
-    def start(self, rows: list[Row]) -> torch.Tensor:
+    def prefill(self, rows: list[Row]) -> torch.Tensor:
         """Reads the prompts of new rows, and returns the logits of their first tokens."""
         ...
 
-    def advance(self) -> torch.Tensor:
+    def decode(self) -> torch.Tensor:
         """Reads the last token of each of `rows`, and returns the logits of the next."""
         ...
 
@@ -111,7 +111,7 @@ class PackedDecoder:
         for row, place in zip(rows, places, strict=True):
             row.experts.append(chosen[place])
 
-    def start(self, rows: list[Row]) -> torch.Tensor:
+    def prefill(self, rows: list[Row]) -> torch.Tensor:
         self._reserve(self.rows + rows)
         network, pack = self._network, Pack.of([np.asarray(row.request.tokens) for row in rows])
         longest = max(map(len, pack.paths))
@@ -129,7 +129,7 @@ class PackedDecoder:
         self.rows += rows
         return network.head(hidden)[network.tensor(of_row)]
 
-    def advance(self) -> torch.Tensor:
+    def decode(self) -> torch.Tensor:
         network, count = self._network, len(self.rows)
         tokens, positions = [row.tokens[-1] for row in self.rows], [row.length - 1 for row in self.rows]
         if self._native:
@@ -212,7 +212,7 @@ class PlainDecoder:
         cohort.cache, cohort.offsets = {"cache": output.cache, "use_cache": True}, vision.offsets
         return output.logits[:, -1].expand(len(rows), -1)
 
-    def start(self, rows: list[Row]) -> torch.Tensor:
+    def prefill(self, rows: list[Row]) -> torch.Tensor:
         by_request: dict[int, list[Row]] = {}
         for row in rows:
             by_request.setdefault(id(row.request), []).append(row)
@@ -221,7 +221,7 @@ class PlainDecoder:
         self.rows += rows
         return torch.cat([self._run(cohort) for cohort in cohorts])
 
-    def advance(self) -> torch.Tensor:
+    def decode(self) -> torch.Tensor:
         return torch.cat([self._run(cohort) for cohort in self._cohorts])
 
     def drop_finished(self) -> None:

@@ -13,9 +13,10 @@ import torch
 
 from relax.backends.devices import peak_memory_gb
 from relax.backends.protocols import Completion, Request, Sampling
-from relax.backends.sync import Parcel
+from relax.backends.sync import WeightBucket
 from relax.backends.sync.contents import refuse_missing, stored_buffers
-from relax.backends.sync.lending import Loan, return_freed_memory
+from relax.backends.sync.transport import Weights
+from relax.backends.sync.zero_copy import SharedWeights, return_freed_memory
 from relax.backends.torch.decoding import Decoder, PackedDecoder, PlainDecoder, Row
 from relax.backends.torch.lora import Merger, adapted_weights
 from relax.backends.torch.network import Network, load_model
@@ -79,7 +80,7 @@ class TorchEngine:
         self._calls: dict[asyncio.Future[None], list[Row]] = {}
         self._aborted: list[Row] = []
         self._pump: asyncio.Task[None] | None = None
-        self._paused = self._borrowing = False
+        self._paused = self._sharing = False
         self._loaded: set[str] = set()
 
     def _cache_bytes(self) -> float:
@@ -163,9 +164,9 @@ class TorchEngine:
 
     def _one_token(self, joining: list[Row]) -> None:
         if joining:
-            _extend(joining, self._decoder.start(joining))
+            _extend(joining, self._decoder.prefill(joining))
         else:
-            _extend(self._decoder.rows, self._decoder.advance())
+            _extend(self._decoder.rows, self._decoder.decode())
         self._decoder.drop_finished()
 
     async def abort(self) -> None:
@@ -183,23 +184,28 @@ class TorchEngine:
         if self._pump:
             await asyncio.shield(self._pump)
 
-    async def load_weights(self, parcel: Parcel) -> None:
+    async def load_weights(self, bucket: WeightBucket) -> None:
+        await self.load_tensors(bucket.tensors(str(self._device)), share=isinstance(bucket, SharedWeights))
+
+    async def load_tensors(self, weights: Weights, *, share: bool = False) -> None:
+        """`share`: keep the tensors themselves, instead of copying them."""
+
         def load() -> None:
             buffers = dict(self.model.named_buffers())  # A move between devices replaces them.
-            for name, tensor in parcel.tensors(str(self._device)):
+            for name, tensor in weights:
                 if self._merger:
-                    self._loaded |= self._merger.take(name, tensor)
+                    self._loaded |= self._merger.take(name, tensor.to(self._device))
                     continue
                 target = self._parameters.get(name, buffers.get(name))
                 if target is None or target.shape != tensor.shape:
                     raise RelaxError(f"size mismatch: the engine has no weight {name} of shape {tuple(tensor.shape)}.")
-                if isinstance(parcel, Loan):
+                if share and target.device == tensor.device:
                     target.data = tensor
                 else:
                     target.copy_(tensor)
                 self._loaded.add(name)
-            if isinstance(parcel, Loan) and not self._borrowing:
-                self._borrowing = True
+            if share and not self._sharing:
+                self._sharing = True
                 return_freed_memory()
 
         await self._on_thread(load)

@@ -51,7 +51,7 @@ AttentionInterface.register("relax", _attention)
 def load_model(name: str, settings: Settings, dtype: torch.dtype) -> Any:
     quiet_transformers()
     kind, options = AutoModelForCausalLM, {"trust_remote_code": settings.trust_remote_code, "dtype": dtype}
-    if settings.declared.trains_scorer:
+    if settings.algorithm_spec.trains_scorer:
         kind, options = AutoModelForSequenceClassification, options | {"num_labels": 1}
     elif sees_images(load_config(name, settings.trust_remote_code)):
         kind = AutoModelForImageTextToText

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from relax.backends.torch.sharding import Whole
+from relax.backends.torch.sharding import Unsharded
 from relax.config.settings import Settings
 
 # How many values of each tensor `weight_update_ratio` is estimated from.
@@ -32,7 +32,7 @@ class MasterOptimizer:
     under FSDP its shards are.
     """
 
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, settings: Settings, place: Whole) -> None:
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, settings: Settings, place: Unsharded) -> None:
         self._clip, self._place, self._in_backward = settings.clip_grad, place, settings.optimizer_in_backward
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self.masters = {name: place.local(parameter) for name, parameter in self.parameters.items()}

@@ -4,25 +4,25 @@ import torch
 
 from relax.backends.devices import check_dtype
 from relax.backends.packing import CPU_PASS_TOKENS
+from relax.backends.torch.micro_batches import plan_micro_batches
 from relax.backends.torch.network import Network, load_model
-from relax.backends.torch.passes import plan_passes
-from relax.backends.torch.scoring import Scorer
+from relax.backends.torch.scoring import LogProbModel
 from relax.config.settings import Settings
 from relax.sample import Batch
 
 
-class RewardModel:
+class ScoreHeadModel:
     def __init__(self, settings: Settings, num_gpus: int) -> None:
-        settings, device = settings.for_scorer(settings.reward_model or ""), "cuda" if num_gpus else "cpu"
+        settings, device = settings.for_score_head(settings.reward_model or ""), "cuda" if num_gpus else "cpu"
         check_dtype(settings, device)
         model = load_model(settings.hf_checkpoint, settings, getattr(torch, settings.dtype_on(device))).to(device)
-        self._scorer = Scorer(Network(model, settings, "reward model"), 1.0)
+        self._scorer = LogProbModel(Network(model, settings, "reward model"), 1.0)
         self._budget = settings.max_tokens_per_gpu if num_gpus else CPU_PASS_TOKENS
 
     @torch.no_grad()
     def scores(self, batch: Batch) -> list[float]:
         """Each trajectory has one target."""
         found: dict[int, float] = {}
-        for indices in plan_passes(batch, self._budget, None, packed=self._scorer.network.fast):
+        for indices in plan_micro_batches(batch, self._budget, None, packed=self._scorer.network.fast):
             found.update(zip(indices, self._scorer([batch[index] for index in indices])[0].tolist(), strict=True))
         return [found[index] for index in range(len(batch))]

@@ -19,7 +19,7 @@ CHUNK_LOGITS = 1 << 26
 Scores = tuple[torch.Tensor, torch.Tensor]
 
 
-class Scorer:
+class LogProbModel:
     def __init__(self, network: Network, temperature: float, *, replay_routing: bool = False) -> None:
         self.network, self._temperature, self._replay_routing = network, temperature, replay_routing
 

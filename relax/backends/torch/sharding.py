@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from relax.backends.distributed import meet
+from relax.backends.distributed import init_distributed
 from relax.backends.protocols import Rank
 from relax.config.settings import Settings
-from relax.errors import UsageError
 
 T = TypeVar("T")
 
@@ -21,7 +20,7 @@ def blocks(model: Any) -> list[torch.nn.Module]:
     return list(next(lists, []))
 
 
-class Whole:
+class Unsharded:
     sharded = False
 
     def __init__(self, model: torch.nn.Module, rank: Rank) -> None:
@@ -58,7 +57,7 @@ class _Root(torch.nn.Module):
         return function()
 
 
-class Sharded(Whole):
+class Sharded(Unsharded):
     """Each rank holds a run of every weight's rows, in fp32, and gathers a layer in `dtype` while it is used."""
 
     sharded = True
@@ -67,18 +66,15 @@ class Sharded(Whole):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import (
             CPUOffloadPolicy,
-            FSDPModule,
             MixedPrecisionPolicy,
             OffloadPolicy,
             fully_shard,
         )
 
-        unused = ["set_reduce_scatter_unused_params"] * bool(settings.multimodal_keys)
-        if not all(hasattr(FSDPModule, name) for name in ("set_force_sum_reduction_for_comms", *unused)):
-            raise UsageError(f"the FSDP2 of torch {torch.__version__} is too old for this. Install torch 2.13.")
-
         self._device = torch.device(rank.device)
-        meet(rank, settings.distributed_timeout_minutes, "gloo" if rank.device == "cpu" else "cpu:gloo,cuda:nccl")
+        init_distributed(
+            rank, settings.distributed_timeout_minutes, "gloo" if rank.device == "cpu" else "cpu:gloo,cuda:nccl"
+        )
         offload = settings.fsdp_cpu_offload and rank.device != "cpu"
         options: dict[str, Any] = {
             "mesh": init_device_mesh(self._device.type, (rank.world_size,)),

@@ -16,11 +16,11 @@ from relax.backends.protocols import Rank, Update
 from relax.backends.sync.contents import stored_buffers
 from relax.backends.torch.activations import offloading, recompute_layers
 from relax.backends.torch.lora import Adapter
+from relax.backends.torch.micro_batches import assign_to_ranks, plan_micro_batches
 from relax.backends.torch.network import Network, load_model
 from relax.backends.torch.optimizer import MasterOptimizer
-from relax.backends.torch.passes import deal, plan_passes
-from relax.backends.torch.scoring import Scorer
-from relax.backends.torch.sharding import Sharded, Whole
+from relax.backends.torch.scoring import LogProbModel
+from relax.backends.torch.sharding import Sharded, Unsharded
 from relax.backends.torch.vision import vision_tower
 from relax.config.settings import Settings
 from relax.sample import Batch, Floats
@@ -43,31 +43,35 @@ class TorchTrainer:
             recompute_layers(self.model)
         self._policy, self._place = self._placed(self.model, "trainer")
         self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._place)
-        self._reference: tuple[Scorer, Whole] | None = None
+        self._reference: tuple[LogProbModel, Unsharded] | None = None
         if settings.needs_reference and not (self._adapter and settings.reference_model == settings.hf_checkpoint):
             model = load_model(settings.reference_model, settings, self._dtype)
             self._reference = self._placed(model.requires_grad_(False), "reference")
         self._homes = [(place.root, next(place.root.parameters()).device) for place in self._places()]
 
-    def _placed(self, model: Any, role: str) -> tuple[Scorer, Whole]:
+    def _placed(self, model: Any, role: str) -> tuple[LogProbModel, Unsharded]:
         settings, sharded, trained = self._settings, self._rank.world_size > 1, role == "trainer"
         hooked = bool(self._adapter) or settings.recompute == "full" or self._dtype != torch.float32
         stock = sharded or (trained and hooked)
         network = Network(model if sharded else model.to(self._device), settings, role, stock_layers=stock)
         replay = trained and settings.use_rollout_routing_replay
-        place = Sharded(model, self._rank, settings, self._dtype) if sharded else Whole(model, self._rank)
-        return Scorer(network, settings.rollout_temperature, replay_routing=replay), place
+        place = Sharded(model, self._rank, settings, self._dtype) if sharded else Unsharded(model, self._rank)
+        return LogProbModel(network, settings.rollout_temperature, replay_routing=replay), place
 
-    def _places(self) -> list[Whole]:
+    def _places(self) -> list[Unsharded]:
         return [self._place, *(self._reference[1:] if self._reference else ())]
 
-    def _passes(self, scorer: Scorer, batch: Batch, max_tokens: int) -> Iterator[tuple[list[int], Batch, bool]]:
+    def _micro_batches(
+        self, scorer: LogProbModel, batch: Batch, max_tokens: int
+    ) -> Iterator[tuple[list[int], Batch, bool]]:
         if self._device.type == "cpu":
             max_tokens = min(max_tokens, CPU_PASS_TOKENS)
-        passes = [list(range(len(batch)))]
+        micro_batches = [list(range(len(batch)))]
         if not (self._settings.optimizer_in_backward and torch.is_grad_enabled()):
-            passes = plan_passes(batch, max_tokens, self._settings.samples_per_pass, packed=scorer.network.fast)
-        for indices, counts in deal(passes, self._rank.rank, self._rank.world_size):
+            micro_batches = plan_micro_batches(
+                batch, max_tokens, self._settings.samples_per_pass, packed=scorer.network.fast
+            )
+        for indices, counts in assign_to_ranks(micro_batches, self._rank.rank, self._rank.world_size):
             yield indices, [batch[index] for index in indices], counts
 
     def _in_order(self, found: dict[int, Floats]) -> list[Floats]:
@@ -75,7 +79,7 @@ class TorchTrainer:
         return [every[index] for index in range(len(every))]
 
     @contextlib.contextmanager
-    def _as_reference(self) -> Iterator[tuple[Scorer, Whole]]:
+    def _as_reference(self) -> Iterator[tuple[LogProbModel, Unsharded]]:
         if self._reference:
             yield self._reference
             return
@@ -92,7 +96,7 @@ class TorchTrainer:
         found: dict[int, Floats] = {}
         model = self._as_reference() if reference else contextlib.nullcontext((self._policy, self._place))
         with model as (scorer, place):
-            for indices, part, _ in self._passes(scorer, batch, budget):
+            for indices, part, _ in self._micro_batches(scorer, batch, budget):
                 found.update(zip(indices, _by_trajectory(place.run(scorer, part)[0], part), strict=True))
         return self._in_order(found)
 
@@ -101,7 +105,7 @@ class TorchTrainer:
         log_probs: dict[int, Floats] = {}
         entropies: dict[int, Floats] = {}
         self.optimizer.begin(lr)
-        for indices, part, counts in self._passes(self._policy, batch, self._settings.max_tokens_per_gpu):
+        for indices, part, counts in self._micro_batches(self._policy, batch, self._settings.max_tokens_per_gpu):
             with offloading() if self._settings.activation_offload else contextlib.nullcontext():
                 inputs = LossInputs.of(part, *self._place.run(self._policy, part, loss.differentiates_entropy))
             share = loss(inputs) * counts

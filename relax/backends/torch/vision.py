@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from relax.backends.pictures import Pictures
+from relax.backends.image_processor import ImageProcessor
 from relax.config.settings import Settings
 
 
@@ -16,7 +16,7 @@ def vision_tower(model: Any) -> list[torch.nn.Parameter]:
 
 class Vision:
     def __init__(self, model: Any, settings: Settings) -> None:
-        self._body, self._pictures = model.base_model, Pictures(settings, model.config)
+        self._body, self._pictures = model.base_model, ImageProcessor(settings, model.config)
 
     def inputs(self, ids: torch.Tensor, images: tuple[bytes, ...]) -> dict[str, Any]:
         """The model's further arguments for rows that each begin their sequence, and hold all of these images."""

@@ -1,11 +1,12 @@
 """The gradients, the updates or the critic go wrong."""
 
+from statistics import median_low
+
 import numpy as np
 
 from relax.doctor.detectors.verdict import level_in, verdict
 from relax.doctor.findings import RANK, Evidence, Finding, Severity
 from relax.doctor.history import History
-from relax.doctor.series import median
 
 RECENT = 10
 
@@ -75,7 +76,7 @@ def _spikes(history: History) -> Finding | None:
     if len(values) < history.limits.min_steps:
         return None
     # Both the start and the whole run count as usual, so that neither a calm end nor a calm start makes spikes.
-    early = median(values[: min(max(len(values) // 4, 5), 60)])
+    early = median_low(values[: min(max(len(values) // 4, 5), 60)])
     usual = max(early, float(np.sort(values)[len(values) // 4]))
     limit = history.limits.grad_spike * usual
     spikes = (values >= limit).nonzero()[0]

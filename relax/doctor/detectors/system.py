@@ -1,11 +1,13 @@
 """The parts around the trainer go wrong: engines, the buffer, graders, evaluation and the machines."""
 
+from statistics import median_low
+
 import numpy as np
 
 from relax.doctor.detectors.verdict import level_in, verdict
 from relax.doctor.findings import Evidence, Finding
 from relax.doctor.history import CannotJudge, History
-from relax.doctor.series import Series, Stretch, median
+from relax.doctor.series import Series, Stretch
 
 LARGEST_GAP_OVER_MEAN = 20
 STEPS_TO_TIME = 50
@@ -100,7 +102,7 @@ def _overfitted(history: History, reward: Series, heldout: Series) -> Finding | 
     peak = int(heldout.mean.argmax())
     best, now = float(heldout.mean[peak]), float(heldout.mean[-1])
     # Second differences ignore a steady trend. The best of many noisy scores is a lucky one, hence the wide margin.
-    noise = 0.6 * median(np.abs(np.diff(heldout.values, 2))) if count >= 6 else 0.0
+    noise = 0.6 * median_low(np.abs(np.diff(heldout.values, 2))) if count >= 6 else 0.0
     needed = max(history.limits.heldout_drop * history.progress.span, 5 * noise / heldout.window**0.5)
     lower = int((heldout.values[peak + 1 :] < best - needed / 2).sum())
     if best - now < needed * (1 if lower >= 2 else 2):

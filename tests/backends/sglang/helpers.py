@@ -35,8 +35,8 @@ async def send(engine, weights, scratch, mode="auto", device="cpu"):
     settings = settings_for(weight_sync=mode, weight_sync_bucket_mb=1)
     sender = make_sender(settings, [engine.receiver], device=device, address="127.0.0.1", scratch=scratch)
 
-    def deliver(parcels):
-        return asyncio.run_coroutine_threadsafe(engine.load_weights(parcels[0]), loop).result
+    def deliver(buckets):
+        return asyncio.run_coroutine_threadsafe(engine.load_weights(buckets[0]), loop).result
 
     await asyncio.to_thread(sender.send, weights, deliver)
     sender.close()
@@ -91,10 +91,10 @@ async def assert_a_tensor_that_the_server_skips_is_named(engine, policy, skipped
     """Everything is sent, and one tensor is lost on the server's side. The engine must be yet to have its first."""
     load = engine.link.load
 
-    async def load_all_but_one(parcel):
-        kept = {name: tensor.clone() for name, tensor in parcel.tensors("cpu") if name != skipped}
-        save_file(kept, next(Path(parcel.folder).glob("*.safetensors")))
-        await load(replace(parcel, entries=tuple(entry for entry in parcel.entries if entry.name != skipped)))
+    async def load_all_but_one(bucket):
+        kept = {name: tensor.clone() for name, tensor in bucket.tensors("cpu") if name != skipped}
+        save_file(kept, next(Path(bucket.folder).glob("*.safetensors")))
+        await load(replace(bucket, entries=tuple(entry for entry in bucket.entries if entry.name != skipped)))
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(IncompleteWeights, match=rf"1 tensors .*\({skipped}\)"):
         patch.setattr(engine.link, "load", load_all_but_one)

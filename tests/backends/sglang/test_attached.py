@@ -23,7 +23,7 @@ from tests.backends.sglang.helpers import (
 )
 from tests.tiny import save_tiny_model
 
-pytestmark = [pytest.mark.cluster, pytest.mark.thorough]
+pytestmark = pytest.mark.cluster
 
 OWNER = """
 import json, sys

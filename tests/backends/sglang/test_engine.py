@@ -12,8 +12,8 @@ import torch
 from relax.backends.devices import peak_memory_gb
 from relax.backends.protocols import Request, Sampling
 from relax.backends.sglang.engine import SGLangEngine
-from relax.backends.sync.disk import DiskParcel
-from relax.backends.sync.route import Entry
+from relax.backends.sync.disk import DiskBucket
+from relax.backends.sync.transport import Entry
 from relax.errors import RelaxError
 from tests.backends.sglang.helpers import (
     PROMPT,
@@ -222,7 +222,7 @@ def test_a_cancelled_call_frees_the_server_and_spares_the_others(engine, policy,
 def test_a_failed_load_is_reported_and_the_server_lives_on(engine, policy, run):
     run(engine.begin_update())
     with pytest.raises(RelaxError, match="cannot see /nowhere"):
-        run(engine.load_weights(DiskParcel((Entry("w", torch.float32, (1,), 0),), "/nowhere")))
+        run(engine.load_weights(DiskBucket((Entry("w", torch.float32, (1,), 0),), "/nowhere")))
     run(policy.update(engine))
     assert policy.gap(run(sample(engine))[0]) < 1e-4
 

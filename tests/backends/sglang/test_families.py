@@ -10,7 +10,7 @@ from tests.backends.sglang.helpers import Policy, require_sglang, sample, send, 
 from tests.backends.torch.helpers import make_trainer
 from tests.tiny import GLM, save_tiny_model
 
-pytestmark = [pytest.mark.cluster, pytest.mark.thorough]
+pytestmark = pytest.mark.cluster
 
 
 def test_a_routers_bias_reaches_the_server(tmp_path):

@@ -10,10 +10,10 @@ from relax.backends.protocols import Rank
 from relax.backends.sglang.engine import SGLangEngine
 from relax.rollout.episodes import to_batch
 from tests.backends.sglang.helpers import require_sglang, send
-from tests.local import plan_of, write_rows
+from tests.runs import plan_of, write_rows
 from tests.tiny import picture, save_tiny_vision_model
 
-pytestmark = [pytest.mark.cluster, pytest.mark.thorough]
+pytestmark = pytest.mark.cluster
 
 
 def test_the_server_sees_the_images_that_the_trainer_does_also_after_an_update(tmp_path):

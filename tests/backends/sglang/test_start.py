@@ -23,7 +23,6 @@ def leaves_no_process():
     assert set(psutil.Process().children()) <= before
 
 
-@pytest.mark.thorough
 def test_a_death_gives_the_servers_last_lines_and_its_log_holds_no_key(tiny_model, tmp_path, capfd):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     Path(model, "model.safetensors").write_bytes(b"not the weights")
@@ -32,7 +31,6 @@ def test_a_death_gives_the_servers_last_lines_and_its_log_holds_no_key(tiny_mode
     assert set(re.findall(r"(?<!admin_)api_key'?[=:] ?'([^']*)'", capfd.readouterr().err)) == {"[key]"}
 
 
-@pytest.mark.thorough
 def test_a_crash_in_a_forward_pass_gives_its_own_exception(tiny_model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "0")

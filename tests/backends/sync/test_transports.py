@@ -45,17 +45,17 @@ class Engines:
         self.pools = [self.spawn() for _ in devices]
         self.devices = devices
         self.loaded = [{} for _ in devices]
-        self.parcels = []
+        self.buckets = []
 
     @staticmethod
     def spawn():
         return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
-    def deliver(self, parcels):
-        self.parcels += parcels
+    def deliver(self, buckets):
+        self.buckets += buckets
         futures = [
-            pool.submit(eval, LOAD, {"parcel": parcel, "device": device})
-            for pool, parcel, device in zip(self.pools, parcels, self.devices, strict=True)
+            pool.submit(eval, LOAD, {"parcel": bucket, "device": device})
+            for pool, bucket, device in zip(self.pools, buckets, self.devices, strict=True)
         ]
 
         def finish():
@@ -100,7 +100,7 @@ def sender_to(receivers, mode, scratch, device="cpu"):
     ],
 )
 def test_every_engine_gets_every_tensor_in_bounded_buckets(engines, tmp_path, mode, receivers, description):
-    engines.parcels.clear()
+    engines.buckets.clear()
     for seeds in ([1, 2], [3]):  # A second sender stands for a change in the set of engines.
         sender = sender_to(receivers, mode, tmp_path)
         assert sender.description.startswith(description)
@@ -108,8 +108,8 @@ def test_every_engine_gets_every_tensor_in_bounded_buckets(engines, tmp_path, mo
             sender.send(iter(weights(seed).items()), engines.deliver)
             assert engines.hold(weights(seed))
         sender.close()
-    assert all(parcel.nbytes <= MB or len(parcel.entries) == 1 for parcel in engines.parcels)
-    assert all(len(pickle.dumps(parcel)) < 2000 for parcel in engines.parcels)
+    assert all(bucket.nbytes <= MB or len(bucket.entries) == 1 for bucket in engines.buckets)
+    assert all(len(pickle.dumps(bucket)) < 2000 for bucket in engines.buckets)
     assert not list(tmp_path.iterdir())
 
 
@@ -135,8 +135,8 @@ def test_a_dead_engine_fails_the_broadcast_and_the_survivor_joins_the_next(engin
     victim = engines.pools[1].submit(os.getpid).result()
     engines.pools[1].submit(time.sleep, 60)
 
-    def deliver_and_kill(parcels):
-        finish = engines.deliver(parcels)
+    def deliver_and_kill(buckets):
+        finish = engines.deliver(buckets)
         time.sleep(0.5)
         os.kill(victim, signal.SIGKILL)
         return finish
@@ -189,8 +189,8 @@ def test_disk_says_what_is_wrong_with_the_folder(tmp_path):
     with pytest.raises(RelaxError, match=f"Cannot write weights for the engines to {tmp_path}/file/"):
         sender_to([HERE], "disk", tmp_path / "file").send(iter(weights(1).items()), None)
 
-    def deliver_to_another_node(parcels):
-        return lambda: list(replace(parcels[0], folder=str(tmp_path / "unshared")).tensors("cpu"))
+    def deliver_to_another_node(buckets):
+        return lambda: list(replace(buckets[0], folder=str(tmp_path / "unshared")).tensors("cpu"))
 
     with pytest.raises(RelaxError, match="--run-dir that all nodes share"):
         sender_to([HERE], "disk", tmp_path).send(iter(weights(1).items()), deliver_to_another_node)
@@ -232,18 +232,18 @@ def test_shared_memory_is_refused_for_an_engine_elsewhere(tmp_path, host, cause)
 
 def test_two_tensors_that_sglang_joins_share_a_bucket():
     names = [f"model.layers.0.self_attn.{name}.weight" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")]
-    weights, buckets = {name: torch.randn(2**18) for name in names}, []  # Each fills a bucket.
+    weights, received = {name: torch.randn(2**18) for name in names}, []  # Each fills a bucket.
 
-    def deliver(parcels):
-        buckets.append({name: tensor.clone() for name, tensor in parcels[0].tensors("cpu")})
+    def deliver(buckets):
+        received.append({name: tensor.clone() for name, tensor in buckets[0].tensors("cpu")})
         return lambda: None
 
     settings = PlacementSettings(weight_sync="shared", weight_sync_bucket_mb=1)
     sender = make_sender(settings, [describe_receiver(settings, 0)], device="cpu", address="127.0.0.1", scratch=None)
     sender.send(iter(weights.items()), deliver)
     sender.close()
-    assert [list(bucket) for bucket in buckets] == [names[1:2], names[::2]]
-    torch.testing.assert_close(buckets[0] | buckets[1], weights, rtol=0, atol=0)
+    assert [list(bucket) for bucket in received] == [names[1:2], names[::2]]
+    torch.testing.assert_close(received[0] | received[1], weights, rtol=0, atol=0)
 
 
 def test_a_server_with_another_nccl_is_not_sent_weights_by_nccl():

@@ -18,7 +18,6 @@ from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.sample import Trajectory
 from tests.backends.torch.helpers import make_trainer, padded_scores, random_batch, stock_model, update
-from tests.local import publish
 from tests.tiny import save_tiny_model
 
 
@@ -103,7 +102,9 @@ def test_only_the_adapter_goes_to_a_torch_engine_and_all_is_merged_for_sglang(ti
     async def scenario():
         engine = TorchEngine(settings, 0)
         for version in (1, 2):  # The second must not add to the first.
-            await publish(learner, engine, settings, version)
+            await engine.begin_update()
+            await engine.load_tensors(learner.policy.named_weights())
+            await engine.finish_update(version)
         return engine, await engine.generate([Request([1, 2, 3], [0], Sampling(8))])
 
     engine, [[completion]] = asyncio.run(scenario())

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from relax.backends.models import load_processor
 from relax.data.images import open_image
 from relax.errors import UsageError
-from tests.local import Local, plan_of, write_rows
+from tests.runs import Trained, plan_of, write_rows
 from tests.tiny import picture, save_tiny_vision_model
 
 KEYS = {"multimodal_keys": {"image": "images"}}
@@ -30,7 +30,7 @@ def run(request, tmp_path_factory):
     options = {"hf_checkpoint": save_tiny_vision_model(folder / "model", request.param), **KEYS}
     options |= {"num_rollout": 2, "rollout_batch_size": 3, "n_samples_per_prompt": 3, "lr": 3e-3}
     options |= {"freeze_vision_tower": request.param != "qwen3_vl", "max_tokens_per_gpu": 2000}
-    return Local(lambda sample: sample.index % 2, prompt_data=write_rows(folder / "rows.jsonl", rows), **options)
+    return Trained(lambda sample: sample.index % 2, prompt_data=write_rows(folder / "rows.jsonl", rows), **options)
 
 
 def test_the_engine_and_the_trainer_agree_before_and_after_an_update(run):
@@ -41,7 +41,7 @@ def test_the_engine_and_the_trainer_agree_before_and_after_an_update(run):
 def test_log_probs_are_those_of_transformers_and_change_with_the_image(run, tmp_path):
     run.learner.save(tmp_path)
     stock, name = AutoModelForImageTextToText.from_pretrained(tmp_path / "model"), run.settings.hf_checkpoint
-    trajectory = run.draws[0].batch[3]
+    trajectory = run.batches[0].trajectories[3]
     ids, opened = torch.tensor(trajectory.tokens[None]).long(), [open_image(file) for file in (TALL, RED)]
     if stock.config.model_type == "idefics3":
         processor = AutoProcessor.from_pretrained(name)
@@ -79,7 +79,7 @@ def test_a_frozen_tower_stays_and_the_projection_moves(run):
 def test_an_image_goes_through_the_tower_once_for_its_group(run):
     body, calls = run.learner.policy.model.base_model, []
     hook = (getattr(body, "vision_model", None) or body.visual).register_forward_hook(lambda *_: calls.append(1))
-    run.learner.policy.log_probs(run.draws[0].batch[:3])
+    run.learner.policy.log_probs(run.batches[0].trajectories[:3])
     hook.remove()
     assert len(calls) == 1
 

@@ -1,0 +1,229 @@
+"""Checks a run's settings against its model, data and reward, and describes what would happen."""
+
+import importlib.util
+import logging
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from relax.backends import models
+from relax.backends.devices import cpu_has_bfloat16
+from relax.backends.megatron.layout import check_layout, check_shape, memory_per_rank
+from relax.backends.reward_models import check_reward_models
+from relax.backends.sglang.check import check_sglang
+from relax.checkpoint.export import is_occupied, refuse_unwritable
+from relax.checkpoint.scores import reward_fingerprint, score_scale
+from relax.checkpoint.store import CheckpointStore
+from relax.config.section import flag
+from relax.config.settings import Settings
+from relax.data.prompts import PromptSet
+from relax.data.records import VERSION
+from relax.errors import UsageError
+from relax.preflight import memory
+from relax.preflight.algorithm import check_algorithm, check_other_models, fitted_to
+from relax.preflight.environment import local_gpus
+from relax.preflight.features import check_episodes, check_runtime, check_tool_calls, check_trainer
+from relax.preflight.stand_ins import StandInTask
+from relax.record.sinks import check_sinks
+from relax.rewards.check import check_reward
+from relax.training.layout import Layout, ServedRole, plan_layout, plural
+from relax.training.plan import Plan, Report, export_folder
+from relax.training.resuming import as_set_up, refuse_ignored_load
+from relax.training.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+def _run_dir(settings: Settings) -> Path:
+    new = time.strftime("runs/%Y%m%d-%H%M%S-") + secrets.token_hex(3)
+    return Path(settings.run_dir or settings.save or new).expanduser().absolute()
+
+
+def _check_export(settings: Settings, run_dir: Path) -> None:
+    """A run that has finished may find its own export there, which is compared when it is due."""
+    if not (target := export_folder(settings, settings.num_rollout)):
+        return
+    if run_dir.resolve().is_relative_to(os.path.realpath(target)):
+        raise UsageError(f"--save-hf {target} would hold the run directory. Give it a folder of its own.")
+    if not (is_occupied(target) and max(CheckpointStore(run_dir).folders(), default=0) >= settings.num_rollout):
+        try:
+            refuse_unwritable(target)
+        except UsageError as error:
+            raise UsageError(f"--save-hf: {error}") from None
+
+
+def _check_run_dir(settings: Settings, run_dir: Path) -> None:
+    existing = next(path for path in (run_dir, *run_dir.parents) if os.path.lexists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(
+            f"cannot use {run_dir} as the run directory: {existing} is not a folder that you can write to."
+        )
+    load = Path(settings.load or run_dir).expanduser()
+    if (load / "latest_checkpointed_iteration.txt").exists() or (load / "config.json").exists():
+        raise UsageError(f"{load} holds a model, not a run of Relax. Hugging Face weights go to --hf-checkpoint.")
+    refuse_ignored_load(settings, run_dir)
+
+
+def check_model(settings: Settings, config: Any, layout: Layout, prompt_tokens: int, *, here: bool) -> Report:
+    """All that needs only the model's config. `here`: the job would run on this machine, with what is installed."""
+    check_algorithm(settings, config)
+    longest = prompt_tokens + settings.rollout_max_response_len * settings.algorithm_spec.use_rollout
+    check_trainer(settings, config, layout, longest, here=here)
+    check_shape(settings, config)
+    dtype = settings.dtype_on("cuda" if layout.trainer_on_gpu else "cpu")
+    count = memory.parameter_count(config)
+    size = f"about {count / 1e9:.1f}B parameters" if count >= 1e9 else f"about {count / 1e6:.1f}M parameters"
+    size += " besides its vision tower" * models.sees_images(config)
+    report = [("Model", f"{settings.hf_checkpoint or 'unnamed'}: {config.model_type}, {size}, {dtype}")]
+    report += [
+        ("Batch", _batch_arithmetic(settings)),
+        ("Placement", f"{layout}{', in this process' * settings.in_process}"),
+    ]
+    if idle := sorted(settings.resource.keys() - {"actor", "rollout", "critic", *settings.served_roles}):
+        report.append(("Note", f"{', '.join(idle)} in --resource: that work is done on the actor's devices"))
+    if "critic" in settings.resource:
+        report.append(("Note", "the actor and the critic each use all of the trainer's ranks, in turn"))
+    if "rollout" in settings.resource and not layout.engines:
+        report.append(("Note", f"rollout in --resource: {settings.algorithm} needs no engines, so none is started"))
+    if settings.train_backend == "megatron":
+        if here and not importlib.util.find_spec("megatron"):
+            raise UsageError("--train-backend megatron needs an extra: pip install 'relax-rl[megatron]'")
+        report.append(("Megatron", check_layout(settings, config, layout.ranks)))
+        trainer = memory_per_rank(settings, config, layout.ranks)
+    else:
+        trainer = memory.torch_trainer_bytes(settings, config, layout, prompt_tokens)
+    if settings.rollout_backend == "sglang" and layout.engines:
+        report.append(("SGLang", check_sglang(settings, layout.gpus_per_engine, installed=here, config=config)))
+    for judge in (each for each in layout.served if each.role == "genrm"):
+        if settings.for_judge().rollout_backend == "sglang":
+            report.append(("Judge", check_sglang(settings.for_judge(), judge.gpus, installed=here)))
+    weights, estimate = 0.0, f"about {trainer / 1e9:.1f} GB a trainer {'GPU' if layout.trainer_on_gpu else 'rank'}"
+    if layout.engines:
+        weights, cache = memory.engine_bytes(settings, config, layout, prompt_tokens)
+        estimate += f"; {weights / 1e9:.1f} GB an engine {'GPU' if layout.gpus_per_engine else 'process'}"
+        estimate += f", and up to {cache / 1e9:.1f} GB of KV cache"
+    report.append(("Memory", estimate))
+    total = psutil.virtual_memory().total
+    if here and not layout.gpus and trainer * layout.ranks + weights * layout.engines > total:
+        report.append(("Warning", f"this machine has {total / 1e9:.0f} GB. Try a lower --max-tokens-per-gpu"))
+    return report
+
+
+def _batch_arithmetic(s: Settings) -> str:
+    return (
+        f"{plural(s.rollout_batch_size, 'prompt')} x {plural(s.n_samples_per_prompt, 'response')} = "
+        f"{s.samples_per_step:,} samples a step, in {plural(s.updates_per_step, 'update')} of "
+        f"{s.samples_per_update:,}; {plural(s.num_rollout, 'step')} = "
+        f"{plural(s.num_rollout * s.updates_per_step, 'update')}"
+    )
+
+
+def _check_weights(settings: Settings) -> None:
+    """Those of a name on the hub are left for the run to download."""
+    for name in settings.models.values():
+        if Path(name).expanduser().is_dir():
+            models.model_folder(name)
+
+
+def _warnings(settings: Settings, layout: Layout) -> Iterator[str]:
+    if settings.lr == 0:
+        yield "--lr is 0, so the model will not change"
+    if settings.dtype == "bfloat16" and not layout.gpus and not cpu_has_bfloat16():
+        yield "this CPU has no instructions for bfloat16, so --dtype float32 would be faster"
+    if settings.sft_warmup_steps + settings.num_critic_only_steps >= settings.num_rollout:
+        yield "the warm-up takes all of --num-rollout, so the policy gets no step of RL"
+    if settings.rollout_top_k == 1:
+        yield "--rollout-top-k 1 makes a group's responses all the same, so there is nothing to learn from"
+    if layout.colocate and settings.max_staleness:
+        yield "on shared GPUs the trainer and the engines take turns, so --max-staleness overlaps little"
+    if settings.use_kl_loss and not (settings.kl_loss_coef or settings.kl_coef):
+        yield "--kl-loss-coef is 0, so the reference model takes memory and time only to report kl_mean"
+
+
+def _describe_data(settings: Settings, prompts: PromptSet, held_out: dict[str, PromptSet]) -> Iterator[tuple[str, str]]:
+    epochs = max(0, settings.num_rollout - settings.sft_warmup_steps) * settings.rollout_batch_size / len(prompts)
+    yield "Data", f"{prompts.summary()} The run takes {epochs:,.2f} epochs."
+    yield "Files", prompts.files
+    if scored := settings.algorithm_spec.use_rollout:
+        yield "Reward", check_reward(settings, prompts.first())
+    if episodes := check_episodes(settings):
+        yield "Episodes", episodes
+    for name, each in held_out.items():
+        if scored:
+            check_reward(settings.for_evaluation(), each.first())
+        yield "Held out", f"{name}: {each.summary()} From {each.files}"
+
+
+def preflight(
+    settings: Settings, *, running: bool = False, elsewhere: bool = False, stand_ins: StandInTask | None = None
+) -> Plan:
+    """Raises UsageError for whatever would fail later.
+
+    `running`: the job is about to start. `elsewhere`: it is for another machine, whose folders are left alone.
+    """
+    elsewhere = elsewhere or stand_ins is not None
+    run_dir = _run_dir(settings)
+    if not elsewhere:
+        _check_run_dir(settings, run_dir)
+    gpus = 0 if elsewhere else local_gpus()
+    layout = plan_layout(settings, min(gpus, 1) if settings.in_process else gpus)
+    check_runtime(settings, layout)
+    if running and settings.in_process and layout.gpus > gpus:
+        raise UsageError("--resource asks for a GPU, but this process sees none.")
+    here = running or (not elsewhere and (gpus > 0 or not layout.gpus))
+    settings, data_version = (settings, VERSION) if elsewhere else as_set_up(settings, run_dir)
+    task = stand_ins or replace(Task.of(settings), data_version=data_version)
+    if here:
+        check_sinks(settings)
+        _check_weights(settings)
+    if not stand_ins:
+        check_other_models(settings, task.config, task.tokenizer)
+        check_reward_models(settings)
+    check_tool_calls(settings, task.format)
+    prompts, demonstrations = task.training_prompts(), task.demonstrations()
+    settings = fitted_to(settings, prompts)
+    task = replace(task, settings=settings)
+    if not elsewhere:
+        _check_export(settings, run_dir)
+    held_out = {} if settings.eval_interval == 0 else task.held_out_prompts()
+    report = check_model(settings, task.config, layout, prompts.longest, here=here)
+    report[1:1] = [("SFT data", f"{demonstrations.summary()} From {demonstrations.files}")] if demonstrations else []
+    report[1:1] = [("Algorithm", settings.algorithm), *_describe_data(settings, prompts, held_out)]
+    report += [("Run", str(run_dir)), *(("Warning", text) for text in _warnings(settings, layout))]
+    report += [("Stood in", note) for note in (stand_ins.notes if stand_ins else ())]
+    unchecked = {
+        f"that the cluster has {plural(layout.gpus, 'GPU')}": not running and layout.gpus > gpus,
+        "the packages installed where the job will run": not here,
+        "the model's weights": not here,
+        **{flag(name): stand_ins for name in settings.models if name != "hf_checkpoint"},
+        "the run directory, and any checkpoint in it": elsewhere,
+    }
+    if any(unchecked.values()):
+        report.append(("Not checked", "; ".join(what for what, applies in unchecked.items() if applies)))
+    scale = score_scale(settings, (each.fingerprint for each in held_out.values()))
+    scales = {"reward": reward_fingerprint(settings), "score_scale": scale}
+    return Plan(
+        settings, task, prompts, held_out, run_dir, layout, report, demonstrations=demonstrations, scales=scales
+    )
+
+
+def check_evaluation(settings: Settings) -> tuple[Task, dict[str, PromptSet], Layout]:
+    """For `relax eval`, which loads one engine, or without rollouts one torch trainer, on this machine."""
+    task, gpus = Task.of(settings), min(local_gpus(), settings.rollout_num_gpus_per_engine)
+    sets, rollouts = task.held_out_prompts(), settings.algorithm_spec.use_rollout
+    if rollouts:
+        check_episodes(settings)
+        check_reward_models(settings)
+        for name, prompts in sets.items():
+            check_reward(settings.for_evaluation(), prompts.first())
+            logger.info("%s: %s", name, prompts.summary())
+    else:
+        task = replace(task, settings=fitted_to(settings.replace(train_backend="torch"), next(iter(sets.values()))))
+    served = tuple(ServedRole(role, 1, min(gpus, 1)) for role in settings.served_roles)
+    return task, sets, Layout(1, gpus > 0, int(rollouts), gpus, False, 1, served)

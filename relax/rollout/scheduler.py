@@ -1,0 +1,149 @@
+"""Keeps the engines supplied with prompts, and the trainer with scored groups."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from relax.config.settings import Settings
+from relax.data.prompts import PromptSet
+from relax.data.stream import PromptStream
+from relax.errors import RelaxError
+from relax.rollout.buffer import Buffer
+from relax.rollout.episodes import Episodes
+from relax.rollout.filters import load_filter
+from relax.sample import Group, Prompt, Sample
+
+Score = Callable[[list[Sample]], Awaitable[None]]
+FILTERED_STEPS_LIMIT = 20
+
+
+@dataclass
+class RolloutBatch:
+    """A step's groups, and what else happened while they were gathered."""
+
+    groups: list[Group] = field(default_factory=list)
+    dropped: list[tuple[Group, str]] = field(default_factory=list)
+    """Each with the reason."""
+    rows: dict[int, int] = field(default_factory=dict)
+    """The row in the data file of each of those groups, by its index."""
+    wait_time: float = 0.0
+    reward_time: float = 0.0
+    """The part of the wait that went to rewards. It is 0 under asynchrony, where they overlap everything."""
+
+
+class RolloutScheduler:
+    """Each prompt taken from the stream gets the next index, and stays owed until it is trained or dropped."""
+
+    def __init__(self, settings: Settings, prompts: PromptSet, episodes: Episodes, score: Score) -> None:
+        self._settings, self._prompts, self._episodes, self._score = settings, prompts, episodes, score
+        self._stream = PromptStream(prompts, settings.seed, settings.rollout_shuffle)
+        self._filter = load_filter(settings)
+        size = settings.rollout_batch_size
+        surplus = max(0, (settings.over_sampling_batch_size or 0) - size)
+        self._buffer: Buffer[Group] = Buffer(size, settings.max_staleness, settings.num_rollout, surplus)
+        self._pending: dict[int, Prompt] = {}
+        self._next_index = 0
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._batch = RolloutBatch()
+        self._dropped_in_a_row: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+        self._failure: Exception | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self._stream.epoch
+
+    @property
+    def skipped(self) -> int:
+        return self._stream.skipped
+
+    def state(self) -> dict[str, Any]:
+        """What is owed is saved with the cursor, so a resume generates it again instead of skipping it."""
+        pending = {index: prompt.row for index, prompt in self._pending.items()} | self._batch.rows
+        return {"stream": self._stream.state(), "next_index": self._next_index, "owed": sorted(pending.items())}
+
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        self._stream.restore(state["stream"])
+        self._next_index = state["next_index"]
+        self._pending = {index: prompt for index, row in state["owed"] if (prompt := self._prompts.get(row))}
+        self._buffer.step = step + 1
+
+    async def next_batch(self, step: int | None = None) -> RolloutBatch:
+        """Call it once the engines hold the weights that the step will train. Raises TimeoutError on a stall."""
+        started, buffer = time.perf_counter(), self._buffer
+        buffer.step = step or buffer.step  # Steps of a warm-up take no round.
+        buffer.version = buffer.step - 1
+        self._fill()
+        while not (result := buffer.take()):
+            if not self._tasks:
+                self._fill()
+            self._changed.clear()
+            if not self._failure:
+                await asyncio.wait_for(self._changed.wait(), self._settings.stall_timeout)
+            if self._failure:
+                raise self._failure
+        taken, expired = result
+        for index in expired:  # They stay owed, and so are the first to begin again.
+            if task := self._tasks.pop(index, None):
+                task.cancel()
+        done, self._batch = self._batch, RolloutBatch()
+        done.groups, done.wait_time = list(taken.values()), time.perf_counter() - started
+        done.rows |= {index: self._pending.pop(index).row for index in taken}
+        return done
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    def _fill(self) -> None:
+        count = self._buffer.vacancies()
+        indices = sorted(self._pending.keys() - self._buffer.due.keys())[:count]
+        for prompt in self._stream.take(count - len(indices)):
+            indices.append(self._next_index)
+            self._pending[self._next_index] = prompt
+            self._next_index += 1
+        # Without staleness, all go in one call: how engines batch them then owes nothing to timing.
+        waves = [[index] for index in indices] if self._settings.max_staleness else [indices]
+        for wave in filter(None, waves):
+            task = asyncio.create_task(self._produce(wave))
+            for index in wave:
+                self._buffer.begin(index)
+                self._tasks[index] = task
+
+    async def _produce(self, indices: list[int]) -> None:
+        try:
+            groups = await self._episodes.run({index: self._pending[index] for index in indices})
+            started = time.perf_counter()
+            await self._score([sample for group in groups for sample in group])
+            for index, group in zip(indices, groups, strict=True):
+                del self._tasks[index]
+                self._accept(index, group)
+            if self._settings.max_staleness:
+                self._fill()
+            else:
+                self._batch.reward_time += time.perf_counter() - started
+        except Exception as error:
+            self._failure = self._failure or error
+        self._changed.set()
+
+    def _accept(self, index: int, group: Group) -> None:
+        reason = self._filter(group)
+        if not reason:
+            self._buffer.finished[index] = group
+            self._dropped_in_a_row.clear()
+            return
+        self._buffer.remove(index)
+        self._batch.dropped.append((group, reason))
+        self._batch.rows[index] = self._pending.pop(index).row
+        self._dropped_in_a_row[reason] += 1
+        limit = self._settings.max_filtered_groups or FILTERED_STEPS_LIMIT * self._settings.rollout_batch_size
+        if self._dropped_in_a_row.total() >= limit:
+            reasons = "; ".join(f"{count} because {why}" for why, count in self._dropped_in_a_row.most_common(3))
+            raise RelaxError(
+                f"the last {limit} groups were all dropped, so there is nothing to learn from: {reasons}. The task may "
+                f"be too hard or already solved, or the reward may not read responses such as "
+                f"{group[0].response[:200]!r}. --max-filtered-groups sets this limit."
+            )

@@ -1,0 +1,178 @@
+"""The roles as plain objects in this process: one trainer rank, one engine, and the reward models."""
+
+import asyncio
+import contextlib
+import faulthandler
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from relax.backends.factory import make_engine
+from relax.backends.learner import Learner
+from relax.backends.protocols import Completion, Rank, Request
+from relax.backends.reward_models import LocalRewardModels
+from relax.backends.sync import Sender, WeightBucket, make_sender
+from relax.backends.sync.zero_copy import can_share
+from relax.checkpoint.store import Checkpoint
+from relax.config.settings import Settings
+from relax.progress import without_bars
+from relax.record import Recorder
+from relax.rollout.openai_api import AgentSessions
+from relax.sample import Batch, TrainResult
+from relax.tasks import in_background
+from relax.training import wiring
+from relax.training.layout import Layout
+from relax.training.plan import Plan
+from relax.training.stopping import Stop
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class LocalTrainer:
+    def __init__(self, settings: Settings, layout: Layout) -> None:
+        self._settings, self.device = settings, "cuda:0" if layout.trainer_on_gpu else "cpu"
+
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        self.learner = Learner(self._settings, Rank(device=self.device))
+        if checkpoint:
+            self.learner.load(checkpoint.folder)
+
+    async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
+        """At staleness 0 nothing else has work to do, so the call stays on the caller's thread."""
+        return await in_background(method, *arguments) if self._settings.max_staleness else method(*arguments)
+
+    async def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
+        return await self._call(self.learner.train, batch, step, kl_scale)
+
+    async def assess(self, batch: Batch) -> dict[str, float]:
+        return await self._call(self.learner.assess, batch)
+
+    async def save(self, folder: Path) -> None:
+        await self._call(self.learner.save, folder)
+
+
+class LocalEngine:
+    def __init__(self, settings: Settings, layout: Layout, trainer: LocalTrainer) -> None:
+        self._settings, self._layout, self._trainer = settings, layout, trainer
+        self._engine: Any = None
+        self._sender: Sender | None = None
+
+    def load(self) -> None:
+        url = next(iter(self._settings.sglang_urls), None)
+        self._engine = make_engine(self._settings, self._layout.gpus_per_engine, url)
+
+    @property
+    def peak_memory_gb(self) -> float | None:
+        return self._engine and self._engine.peak_memory_gb()
+
+    async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        started = time.perf_counter()
+        groups = await self._engine.generate(requests)
+        seconds = time.perf_counter() - started
+        return [[replace(completion, seconds=seconds) for completion in group] for group in groups]
+
+    async def prepare_for_training(self) -> None:
+        if self._layout.colocate:
+            await self._pause()
+            await self._engine.offload()
+            self._trainer.learner.onload()
+
+    async def update_weights(self, version: int) -> None:
+        if self._layout.colocate:
+            self._trainer.learner.offload()
+            await self._engine.onload()
+        if self._engine:
+            await self.send_weights(version)
+
+    async def send_weights(self, version: int) -> None:
+        await self._pause()
+        weights = self._trainer.learner.policy.named_weights()
+        if self._settings.rollout_backend == "torch":
+            await self._engine.load_tensors(weights, share=can_share(self._settings, self._trainer.device))
+        else:
+            await self._send_to_server(weights)
+        await self._engine.finish_update(version)
+
+    async def _send_to_server(self, weights: Any) -> None:
+        loop, scratch = asyncio.get_running_loop(), Path(self._settings.run_dir or ".", ".sync")
+
+        def deliver(buckets: list[WeightBucket]) -> Callable[[], object]:
+            return asyncio.run_coroutine_threadsafe(self._engine.load_weights(buckets[0]), loop).result
+
+        self._sender = self._sender or make_sender(
+            self._settings, [self._engine.receiver], device=self._trainer.device, address="127.0.0.1", scratch=scratch
+        )
+        await in_background(self._sender.send, weights, deliver)
+
+    async def _pause(self) -> None:
+        interrupt = [self._engine.abort()] if self._settings.partial_rollout else []
+        await asyncio.gather(self._engine.begin_update(), *interrupt)
+
+    async def dump_stacks(self) -> None:
+        faulthandler.dump_traceback(file=2)
+
+    async def close(self) -> None:
+        if self._engine:
+            await self._engine.close()
+        if self._sender:
+            self._sender.close()
+
+
+class LocalRuntime:
+    """Without a recorder it only evaluates, and loads just the trainer or the engine."""
+
+    def __init__(
+        self, settings: Settings, layout: Layout, checkpoint: Checkpoint | None = None, recorder: Recorder | None = None
+    ) -> None:
+        self._settings, self._layout, self._checkpoint, self._recorder = settings, layout, checkpoint, recorder
+        self.trainers = LocalTrainer(settings, layout)
+        self.engines = LocalEngine(settings, layout, self.trainers)
+        self.reward_models = LocalRewardModels(settings, {each.role: each.gpus for each in layout.served})
+        self.sessions = AgentSessions()
+        self.dtype = settings.dtype_on(self.trainers.device)
+
+    async def start(self) -> None:
+        layout, recorder = self._layout, self._recorder
+        self.reward_models.load()
+        if recorder or not layout.engines:
+            self.trainers.load(self._checkpoint)
+        if layout.colocate:  # An engine sizes its cache by the memory that it finds free.
+            self.trainers.learner.offload()
+        if layout.engines:
+            self.engines.load()
+        if recorder:
+            recorder.log_event("trainer_started", dtype=self.dtype, pids=[os.getpid()])
+            for served in layout.served:
+                recorder.log_event("grader_started", role=served.role, pid=os.getpid())
+            if layout.engines:
+                await self.engines.send_weights(self._checkpoint.step if self._checkpoint else 0)
+                recorder.log_event("engine_started", slot=0, pid=os.getpid())
+            logger.info("Started %s, in this process.", layout)
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            if self._settings.cpu_threads:
+                stack.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self._settings.cpu_threads)
+            stack.push_async_callback(self.reward_models.close)
+            stack.push_async_callback(self.engines.close)
+            if self._settings.has_agent:
+                from relax.runtime.routes import agent_routes, serving
+
+                self.sessions.url = await stack.enter_async_context(serving(agent_routes(self.sessions)))
+            yield
+
+
+async def run_in_process(plan: Plan, checkpoint: Checkpoint | None, recorder: Recorder, stop: Stop) -> None:
+    runtime = LocalRuntime(plan.settings, plan.layout, checkpoint, recorder)
+    with without_bars():  # A bar would draw over a debugger's prompt.
+        async with runtime.opened():
+            await wiring.train(plan, runtime, checkpoint, recorder, stop)

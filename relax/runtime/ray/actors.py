@@ -1,0 +1,213 @@
+"""The Ray actors around a trainer rank, an engine, and a model that scores. Only they import torch."""
+
+from __future__ import annotations
+
+import asyncio
+import faulthandler
+import logging
+import os
+import pickle
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from relax.backends.devices import peak_memory_gb
+from relax.backends.factory import make_engine
+from relax.backends.models import load_tokenizer
+from relax.backends.protocols import Completion, Rank, Request
+from relax.config.settings import Settings
+from relax.errors import RelaxError
+from relax.jobs.diagnostics import enable_in_train_actor
+from relax.process import prepare_process
+from relax.rollout.generation import response_text
+from relax.sample import Batch, TrainResult
+
+if TYPE_CHECKING:
+    from relax.backends.sync import Receiver, Sender, WeightBucket
+    from relax.backends.sync.zero_copy import ZeroCopySender
+
+logger = logging.getLogger(__name__)
+
+STACKS_SIGNAL = signal.SIGUSR2
+
+
+def _prepare_actor() -> None:
+    faulthandler.register(STACKS_SIGNAL, file=2)  # A signal gets through even while a stuck call holds the GIL.
+    prepare_process()
+
+
+def _has_gpu(role: str) -> bool:
+    """For a process that was given one. Ray can hand out GPUs that are only declared, to try a placement."""
+    import torch
+
+    if torch.cuda.is_available():
+        return True
+    if Path("/dev/nvidiactl").exists():
+        raise RelaxError(f"the {role} was given a GPU, but torch {torch.__version__} cannot use it with this driver.")
+    logger.warning("The %s was given a GPU that this node only declares, so it runs on the CPU.", role)
+    return False
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class TrainerActor:
+    def __init__(self, settings: Settings) -> None:
+        _prepare_actor()
+        enable_in_train_actor()
+        self._settings = settings
+        self._sender: tuple[list[str], Sender | ZeroCopySender] | None = None
+
+    def introduce(self) -> tuple[int, int]:
+        """This process's id, and a free port on its node."""
+        return os.getpid(), free_port()
+
+    def start(self, rank: Rank, checkpoint: Path | None) -> None:
+        import torch
+
+        from relax.backends.learner import Learner
+
+        if rank.device != "cpu" and _has_gpu("trainer"):
+            torch.cuda.set_device(rank.device)
+        else:
+            rank = replace(rank, device="cpu")
+        self._rank, self._trainer = rank, Learner(self._settings, rank)
+        if checkpoint:
+            self._trainer.load(checkpoint)
+
+    def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
+        return self._trainer.train(batch, step, kl_scale)
+
+    def assess(self, batch: Batch) -> dict[str, float]:
+        return self._trainer.assess(batch)
+
+    def send_weights(self, engines: dict[str, tuple[Any, bytes]], scratch: Path) -> str | None:
+        """Every rank gathers, and the first sends. Returns what went wrong on the engines' side, if anything."""
+        weights = self._trainer.policy.named_weights()
+
+        def deliver(buckets: list[WeightBucket]) -> Callable[[], object]:
+            pairs = zip(engines.values(), buckets, strict=True)
+            loading = [engine.load_weights.remote(bucket) for (engine, _), bucket in pairs]
+            return lambda: ray.get(loading)
+
+        try:
+            if self._rank.rank == 0:
+                if not self._sender or self._sender[0] != list(engines):
+                    self._close_sender()
+                    receivers = [pickle.loads(receiver) for _, receiver in engines.values()]
+                    self._sender = list(engines), self._make_sender(receivers, scratch)
+                self._sender[1].send(weights, deliver)
+        except Exception as error:
+            self._close_sender()
+            return str(error)
+        finally:
+            for _ in weights:
+                pass
+        return None
+
+    def _make_sender(self, receivers: list[Receiver], scratch: Path) -> Sender | ZeroCopySender:
+        from relax.backends.sync import make_sender
+        from relax.backends.sync.receiver import this_host
+        from relax.backends.sync.zero_copy import ZeroCopySender, can_share
+
+        device, address = self._rank.device, self._rank.master_address
+        beside = all(receiver.device == "cpu" and receiver.host == this_host() for receiver in receivers)
+        if self._rank.world_size == 1 and beside and can_share(self._settings, device):
+            return ZeroCopySender(receivers)
+        return make_sender(self._settings, receivers, device=device, address=address, scratch=scratch)
+
+    def _close_sender(self) -> None:
+        if self._sender:
+            self._sender[1].close()
+        self._sender = None
+
+    def save(self, folder: Path) -> None:
+        self._trainer.save(folder)
+
+    def offload(self) -> None:
+        self._trainer.offload()
+
+    def onload(self) -> None:
+        self._trainer.onload()
+
+
+class EngineActor:
+    def __init__(self, settings: Settings) -> None:
+        _prepare_actor()
+        self._settings = settings
+
+    async def introduce(self) -> int:
+        return os.getpid()
+
+    async def start(self, num_gpus: int, url: str | None) -> bytes:
+        """Returns its Receiver, packed so that the controller can pass it on without importing torch."""
+        from relax.backends.sync import describe_receiver
+
+        settings = self._settings
+        num_gpus = num_gpus if num_gpus and _has_gpu("engine") else 0
+        self._engine = make_engine(settings, num_gpus, url)
+        self._tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code)
+        return pickle.dumps(getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus))
+
+    async def generate(self, requests: Sequence[Request]) -> ray.ObjectRef[list[list[Completion]]]:
+        """A reference, which the router passes on unread."""
+        started = time.perf_counter()
+        groups = await self._engine.generate(requests)
+        seconds = time.perf_counter() - started
+
+        def finished(completion: Completion) -> Completion:
+            return replace(completion, text=response_text(self._tokenizer, completion), seconds=seconds)
+
+        return await asyncio.to_thread(lambda: ray.put([list(map(finished, group)) for group in groups]))
+
+    async def pause(self) -> None:
+        """Returns once nothing is running. Nothing starts until `finish_update`."""
+        interrupt = [self._engine.abort()] if self._settings.partial_rollout else []
+        await asyncio.gather(self._engine.begin_update(), *interrupt)
+
+    async def load_weights(self, bucket: WeightBucket) -> None:
+        await self._engine.load_weights(bucket)
+
+    async def finish_update(self, version: int) -> float | None:
+        """Returns its peak memory."""
+        await self._engine.finish_update(version)
+        return self._engine.peak_memory_gb()
+
+    async def health(self) -> int:
+        return await self._engine.health()
+
+    async def offload(self) -> None:
+        await self._engine.offload()
+
+    async def onload(self) -> None:
+        await self._engine.onload()
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+
+class RewardModelActor:
+    def __init__(self, settings: Settings) -> None:
+        _prepare_actor()
+        self._settings = settings
+
+    async def start(self, role: str, num_gpus: int) -> int:
+        from relax.backends.reward_models import load_reward_model
+
+        self._model = load_reward_model(role, self._settings, num_gpus if num_gpus and _has_gpu(role) else 0)
+        return os.getpid()
+
+    async def work(self, items: list[Any], options: Any) -> list[Any]:
+        return await self._model.work(items, options)
+
+    async def peak_memory(self) -> float:
+        return peak_memory_gb(children=True)

@@ -1,0 +1,97 @@
+"""The trainer's ranks, as the controller sees them."""
+
+import asyncio
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayActorError, RayError
+
+from relax.backends.megatron.environment import environment
+from relax.backends.protocols import Rank
+from relax.config.settings import Settings
+from relax.errors import RelaxError, TrainerLost
+from relax.runtime.ray.actors import TrainerActor
+from relax.runtime.ray.failures import explain
+from relax.runtime.ray.placement import Placement, Placer, dump_stacks
+from relax.sample import Batch, TrainResult
+
+T = TypeVar("T")
+
+PEAK = "peak_memory_gb.actor"
+# When a rank dies, its peers fail at once, and Ray may need this long to report the death itself.
+DEATH_NOTICE_SECONDS = 5
+
+
+class RayTrainers:
+    def __init__(self, settings: Settings, placer: Placer, placements: list[Placement]) -> None:
+        self._settings, self.placements = settings, placements
+        self._visible = {
+            placement.node: [gpu for s in placements if s.node == placement.node for gpu in s.gpus]
+            for placement in placements
+        }
+        variables = environment(settings) if settings.train_backend == "megatron" else {}
+        self._ranks = [
+            placer.start(TrainerActor, s, self._visible[s.node], variables, trainer=True) for s in placements
+        ]
+        self.pids: list[int] = []
+        self.status: dict[str, Any] = {"step": None, "training": False}
+
+    async def start(self, checkpoint: Path | None) -> None:
+        seconds = self._settings.startup_timeout
+        introductions = await self._watched(
+            "start", asyncio.gather(*(r.introduce.remote() for r in self._ranks)), seconds
+        )
+        self.pids = [pid for pid, _ in introductions]
+        calls = []
+        for index, (actor, placement) in enumerate(zip(self._ranks, self.placements, strict=True)):
+            device = f"cuda:{self._visible[placement.node].index(placement.gpus[0])}" if placement.gpus else "cpu"
+            rank = Rank(index, len(self._ranks), self.placements[0].ip, introductions[0][1], device)
+            calls.append(actor.start.remote(rank, checkpoint))
+        await self._watched("start", asyncio.gather(*calls), seconds)
+
+    async def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
+        self.status = {"step": step, "training": True}
+        results: list[TrainResult] = await self.call("train", ray.put(batch), step, kl_scale)
+        self.status["training"] = False
+        results[0].metrics[PEAK] = max(result.metrics[PEAK] for result in results)
+        return results[0]
+
+    async def save(self, folder: Path) -> None:
+        await self.call("save", folder)
+
+    async def assess(self, batch: Batch) -> dict[str, float]:
+        return (await self.call("assess", ray.put(batch)))[0]
+
+    def call(self, method: str, *arguments: Any) -> Awaitable[list[Any]]:
+        """Calls a method of every rank. The calls are on their way, in order, when this returns."""
+        calls = [getattr(rank, method).remote(*arguments) for rank in self._ranks]
+        return self._watched(method.replace("_", " "), asyncio.gather(*calls))
+
+    async def _watched(self, action: str, work: Awaitable[T], seconds: float | None = None) -> T:
+        limit = "--startup-timeout" if seconds else "--stall-timeout"
+        seconds = seconds or self._settings.stall_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                return await work
+        except RayError as error:
+            if death := await self._death():
+                raise TrainerLost(death) from None
+            raise RelaxError(f"the trainer failed to {action}: {explain(error)}") from None
+        except TimeoutError:
+            await asyncio.gather(*map(dump_stacks, self.placements, self.pids))
+            raise TrainerLost(
+                f"the trainer stalled: it took over {seconds:g} s ({limit}) to {action}. Its stacks are above."
+            ) from None
+
+    async def _death(self) -> str | None:
+        pings = [asyncio.wait_for(rank.introduce.remote(), DEATH_NOTICE_SECONDS) for rank in self._ranks]
+        for index, outcome in enumerate(await asyncio.gather(*pings, return_exceptions=True)):
+            if isinstance(outcome, RayActorError):
+                return f"trainer rank {index} on {self.placements[index].ip} died: {explain(outcome)}"
+        return None
+
+    def close(self) -> None:
+        for rank in self._ranks:
+            ray.kill(rank)

@@ -1,0 +1,128 @@
+"""Tells the recorder, the doctor and the job's log what each step did."""
+
+import logging
+import math
+from collections import deque
+from typing import Any
+
+from relax.config.settings import Settings
+from relax.doctor.findings import Finding
+from relax.doctor.live import LiveDoctor
+from relax.record import Recorder, Run
+from relax.rollout import evaluation
+from relax.rollout.accuracy import pass_at_k
+from relax.rollout.metrics import of_rollout
+from relax.rollout.scheduler import RolloutBatch
+from relax.rollout.sources import StepBatch
+from relax.sample import Sample, SampleStatus
+
+logger = logging.getLogger(__name__)
+
+STEP_LINE = {
+    "reward_mean": "reward {:.3f}",
+    "pair_accuracy": "ranked {:.0%}",
+    "completion_len_mean": "length {:.1f}",
+    "entropy_mean": "entropy {:.3f}",
+    "kl_mean": "kl {:.4f}",
+    "teacher_kl": "teacher kl {:.4f}",
+    "value_loss": "value loss {:.3g}",
+    "grad_norm": "grad {:.3g}",
+    "step_time_s": "{:.1f} s",
+}
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:.1f} h"
+        if seconds >= 5400
+        else f"{seconds / 60:.0f} min"
+        if seconds >= 90
+        else f"{seconds:.0f} s"
+    )
+
+
+def _record_of(sample: Sample, row: int, advantage: float | None) -> dict[str, Any]:
+    return {
+        "id": sample.index,
+        "group": sample.group_index,
+        "row": row,
+        "prompt": sample.prompt,
+        "label": sample.label,
+        "response": sample.response,
+        "response_length": sample.response_length,
+        "truncated": sample.status is SampleStatus.TRUNCATED,
+        "reward": sample.reward,
+        "reward_components": sample.reward_components,
+        "penalized": sample.penalized,
+        "advantage": advantage,
+        "weight_version": int(sample.weight_versions[0]) if sample.response_length else None,
+    } | ({"messages": sample.messages} if sample.messages else {})
+
+
+class StepLogger:
+    def __init__(self, settings: Settings, recorder: Recorder, resumed_at: int, dtype: str) -> None:
+        self._settings, self.recorder = settings, recorder
+        self._recent_times: deque[float] = deque(maxlen=10)
+        self.doctor = LiveDoctor(settings.model_dump(mode="json") | {"dtype": dtype})
+        if resumed_at:
+            recorder.flush()
+            self.doctor.preload(Run.open(recorder.run_dir).steps())
+
+    def step(self, step: int, batch: StepBatch, advantages: list[float], metrics: dict[str, Any]) -> None:
+        settings = self._settings
+        if batch.rollout:
+            advantage_of = {t.sample: advantage for t, advantage in zip(batch.trajectories, advantages, strict=True)}
+            metrics = self._rollout(step, batch.rollout, advantage_of) | metrics
+        self.recorder.log_step(step, metrics)
+
+        if skipped := metrics.get("nan_count", 0) + metrics.get("inf_count", 0):
+            logger.warning("Skipped %d of %d updates: the gradient was not finite.", skipped, settings.updates_per_step)
+        self._recent_times.append(metrics["step_time_s"])
+        left = (settings.num_rollout - step) * sum(self._recent_times) / len(self._recent_times)
+        shown = [form.format(metrics[name]) for name, form in STEP_LINE.items() if name in metrics]
+        shown = shown if batch.rollout else [f"loss {metrics['loss']:.4f}", *shown]
+        logger.info("step %d/%d | %s | %s left", step, settings.num_rollout, " | ".join(shown), _duration(left))
+        if step == settings.sft_warmup_steps:
+            logger.info("The SFT warm-up is over. Going on with %s.", settings.algorithm)
+        self._announce(step, self.doctor.observe(metrics | {"step": step}))
+
+    def _rollout(self, step: int, rollout: RolloutBatch, advantage_of: dict[int | None, float]) -> dict[str, float]:
+        """Records its samples, and returns its metrics."""
+        settings, metrics = self._settings, of_rollout(rollout, step - 1)
+        if settings.log_passrate:
+            metrics |= pass_at_k(rollout.groups + [group for group, _ in rollout.dropped], settings)
+        samples = (sample for group in rollout.groups for sample in group)
+        self.recorder.log_samples(
+            step, [_record_of(s, rollout.rows[s.group_index], advantage_of.get(s.index)) for s in samples]
+        )
+        if rollout.dropped:
+            dropped = [(group[0].group_index, reason) for group, reason in rollout.dropped]
+            groups = [{"group": index, "row": rollout.rows[index], "reason": reason} for index, reason in dropped]
+            self.recorder.log_event("filtered", step, groups=groups)
+        if not (
+            settings.algorithm_spec.use_reward or settings.reward_terms()
+        ):  # Zeros would read as a reward that has died.
+            return {name: value for name, value in metrics.items() if "reward" not in name and "variance" not in name}
+        return metrics
+
+    def evaluation(self, step: int, metrics: dict[str, float]) -> float | None:
+        """Returns the mean over the held-out sets of the reward, or of minus the loss."""
+        self.recorder.log_step(step, metrics)
+        when = f"after {step} of {self._settings.num_rollout} steps" if step else "before training"
+        for name in self._settings.eval_prompt_data:
+            logger.info("Held-out set %s, %s: %s", name, when, evaluation.describe(name, metrics))
+        self._announce(step, self.doctor.observe(metrics | {"step": step}))
+        rewards = [value for name, value in metrics.items() if name.endswith(".reward_mean") and math.isfinite(value)]
+        rewards += [-value for name, value in metrics.items() if name.endswith(".loss") and math.isfinite(value)]
+        return sum(rewards) / len(rewards) if rewards else None
+
+    def summary(self) -> None:
+        logger.info("%s", self.doctor.summary())
+
+    def _announce(self, step: int, findings: list[Finding]) -> None:
+        for finding in findings:
+            logger.info("%s", finding.line())
+            details = {
+                name: getattr(finding, name) for name in ("signature_id", "severity", "first_step", "explanation")
+            }
+            self.recorder.log_event("finding", step, **details)

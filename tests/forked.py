@@ -1,0 +1,58 @@
+"""Runs a `relax` command in a fork of a process that has imported torch and transformers, which saves seconds."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["relax.api", "relax.runtime.local", "relax.backends.torch.trainer", "relax.backends.torch.engine", "torch._dynamo"]
+)
+
+
+def as_in_a_terminal():
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
+
+
+def _main(words, folder, environment, outputs):
+    from relax.cli.main import main
+
+    as_in_a_terminal()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    sys.exit(main(words))
+
+
+class Forked:
+    """The part of `subprocess.Popen` that the tests use. `stdout` and `stderr` are paths to append to."""
+
+    def __init__(self, words, stdout, stderr, cwd=None, env=None):
+        arguments = list(map(str, words)), cwd or Path.cwd(), dict(env or os.environ), (stdout, stderr)
+        self._process = _context.Process(target=_main, args=arguments)
+        self._process.start()
+        self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+
+def relax(*words, cwd=None, env=None):
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "out"), Path(folder, "err")
+        process = Forked(words, *outputs, cwd, env)
+        try:
+            return subprocess.CompletedProcess(words, process.wait(), *(path.read_text() for path in outputs))
+        finally:
+            process.kill()
