@@ -5,6 +5,8 @@ import os
 import shlex
 
 from relax.config.flags import Parser
+from relax.jobs import launch, local, multinode, processes
+from relax.jobs.client import Cluster
 
 DESCRIPTION = (
     "Form a Ray cluster, or take it down. GCS_PORT (6379), DASHBOARD_PORT (8265), HOST_IP and NUM_GPUS override "
@@ -30,13 +32,8 @@ def cluster(arguments: list[str]) -> int:
     join.add_argument("script", metavar="RUN_SCRIPT")
     join.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="passed to the script")
     options = parser.parse_args(arguments)
-
-    from relax.jobs import local, processes
-
     processes.exit_on_sigterm()
     if options.action == "join":
-        from relax.jobs import launch, multinode
-
         run = launch.capture_only if os.environ.get("RELAX_CAPTURE_COMMAND") else multinode.join
         return run([options.script, *options.arguments])
     if options.action == "down":
@@ -44,10 +41,7 @@ def cluster(arguments: list[str]) -> int:
         return 0
     address, _ = local.up()
     if options.exports:
-        from relax.jobs.client import Cluster
-        from relax.jobs.launch import script_variables
-
-        for name, value in script_variables(Cluster(address), "local").items():
+        for name, value in launch.script_variables(Cluster(address), "local").items():
             print(f"export {name}={shlex.quote(value)}")
     else:
         print(address)

@@ -31,7 +31,7 @@ def convert(argv: list[str]) -> int:
     if not re.fullmatch(r"[1-9]\d*[KMGT]B", arguments.max_shard_size):
         parser.error("--max-shard-size takes a size such as 500MB or 4GB")
     refuse_unwritable(arguments.out)
-    source = _located(arguments.source)
+    source = _resolve_source(arguments.source)
 
     with progress("Converting"):
         from relax.convert import formats
@@ -44,7 +44,7 @@ def convert(argv: list[str]) -> int:
     return 0
 
 
-def _located(source: str) -> Path:
+def _resolve_source(source: str) -> Path:
     path = Path(source).expanduser()
     if (path / MANIFEST).exists() or (path / "checkpoints").is_dir():
         if is_adapter(checkpoint := find_weights(path).folder):

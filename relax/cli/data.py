@@ -68,14 +68,14 @@ def data(argv: list[str]) -> int:
     rows = Rows(source, settings, algorithm.schemas)
     tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code) if settings.hf_checkpoint else None
     encoder = PromptEncoder(tokenizer, settings) if tokenizer is not None else None
-    demonstrates = not (algorithm.use_rollout or algorithm.trains_scorer)
+    supervised = not (algorithm.use_rollout or algorithm.trains_scorer)
     if len(rows.parts) > 1 or rows.other_splits:
         logger.info("Read %s", rows.files())
     for index, row in enumerate(itertools.islice(rows, settings.limit)):
         shown = {"prompt": row.prompt, "label": row.label} | ({"metadata": row.metadata} if row.metadata else {})
         shown |= {name: value if name == "system" else len(value) for name, value in (row.extras or {}).items()}
         try:
-            shown |= _as_the_model_sees_it(row, encoder, demonstrates, settings) if encoder else {}
+            shown |= _encoded_fields(row, encoder, supervised, settings) if encoder else {}
         except BadRow as problem:
             raise rows.error(index, str(problem)) from None
         sys.stdout.buffer.write(to_json(shown, inf_nan_mode="null") + b"\n")
@@ -84,15 +84,13 @@ def data(argv: list[str]) -> int:
     return 0
 
 
-def _as_the_model_sees_it(
-    row: Row, encoder: PromptEncoder, demonstrates: bool, settings: ShowSettings
-) -> dict[str, Any]:
+def _encoded_fields(row: Row, encoder: PromptEncoder, supervised: bool, settings: ShowSettings) -> dict[str, Any]:
     tools, system = (row.extras or {}).get("tools", []), (row.extras or {}).get("system")
     tokens, decode = encoder.encode(row.prompt, tools, system=system), encoder.tokenizer.decode
     shown = {"model_input": decode(tokens), "prompt_tokens": len(tokens)}
     if settings.rollout_max_prompt_len:
         shown["over_long"] = len(tokens) > settings.rollout_max_prompt_len
-    if demonstrates:
+    if supervised:
         responses = demonstrations(encoder, row, tools)
         shown["trained_on"] = ["".join(decode(t.tokens[t.targets].tolist()) for t in each) for each in responses]
     return shown

@@ -49,10 +49,10 @@ def doctor(arguments: list[str]) -> int:
     diagnosis = diagnose(run, overrides)
     if options.json:
         print(json.dumps([finding.to_json() for finding in diagnosis.findings], indent=2))
-        for line in _limits_of(diagnosis):
+        for line in _caveats(diagnosis):
             logger.info("%s", line)
     else:
-        blocks = [_headline(run, diagnosis), *map(_describe, diagnosis.findings), "\n".join(_limits_of(diagnosis))]
+        blocks = [_headline(run, diagnosis), *map(_describe, diagnosis.findings), "\n".join(_caveats(diagnosis))]
         print("\n\n".join(filter(None, blocks)))
     return int(diagnosis.critical)
 
@@ -88,8 +88,8 @@ def watch(arguments: list[str]) -> int:
             time.sleep(options.interval)
     watcher = Watcher(path, overrides)
     logger.info("Watching %s.", path)
-    for news in watcher.follow(options.interval):
-        for finding in news:
+    for new_findings in watcher.follow(options.interval):
+        for finding in new_findings:
             print(json.dumps(finding.to_json()) if options.json else _describe(finding) + "\n", flush=True)
             if webhook and finding.severity != "info":
                 webhook.finding(finding)
@@ -136,19 +136,15 @@ def _add_thresholds(parser: argparse.ArgumentParser) -> None:
 
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
-    given = _read_thresholds_file(options.thresholds) if options.thresholds else {}
+    given: dict[str, Any] = {}
+    if options.thresholds:
+        for name, (value, place) in read_mapping(options.thresholds.expanduser(), "kl: 0.5").items():
+            given |= _checked({name: value}, place)
     for entry in options.threshold:
         name, equals, value = entry.partition("=")
         if not equals:
             raise UsageError(f"--threshold takes NAME=VALUE, such as kl=1.0, not {entry!r}.")
         given |= _checked({name.strip().replace("-", "_"): value}, "--threshold")
-    return given
-
-
-def _read_thresholds_file(path: Path) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for name, (value, place) in read_mapping(path.expanduser(), "kl: 0.5").items():
-        given |= _checked({name: value}, place)
     return given
 
 
@@ -189,7 +185,7 @@ def _wrap(label: str, text: str) -> str:
     )
 
 
-def _limits_of(diagnosis: Diagnosis) -> list[str]:
+def _caveats(diagnosis: Diagnosis) -> list[str]:
     lines = [f"  {name}: {one_line(reason, 300)}" for name, reason in diagnosis.not_judged.items()]
     notes = [f"Note: {one_line(note, 300)}." for note in diagnosis.notes]
     unmoved = [diagnosis.unmoved_reward] if diagnosis.unmoved_reward else []

@@ -1,4 +1,4 @@
-"""`relax submit`, `status`, `stop`, `cleanup` and `validate`. Ray is imported late, so that --help is quick."""
+"""`relax submit`, `status`, `stop`, `cleanup` and `validate`."""
 
 import argparse
 import dataclasses
@@ -10,6 +10,11 @@ from pathlib import Path
 
 from relax.config.flags import Parser
 from relax.errors import RelaxError, UsageError
+from relax.jobs import launch, processes
+from relax.jobs.cleanup import clean, clean_if_needed, is_sweep
+from relax.jobs.client import Cluster
+from relax.jobs.submit import submit_job, wants_to_wait
+from relax.jobs.validate import Validation
 
 log = logging.getLogger(__name__)
 
@@ -59,23 +64,12 @@ def submit(arguments: list[str]) -> int:
     if capture and not is_script:
         Path(capture).write_text(json.dumps(command))
         return 0
-
-    from relax.jobs import launch, processes
-    from relax.jobs import submit as submission
-    from relax.jobs.client import Cluster
-
     if capture:
         return launch.capture_only(command)
-    wait = submission.wants_to_wait() and not options.no_wait
+    wait = wants_to_wait() and not options.no_wait
     if not is_script:
-        return submission.submit(
-            Cluster(options.address),
-            command,
-            name=name,
-            wait=wait,
-            working_dir=options.working_dir,
-            forward=options.env,
-        )
+        cluster = Cluster(options.address)
+        return submit_job(cluster, command, name=name, wait=wait, working_dir=options.working_dir, forward=options.env)
     launch.check_script(command[0])
     processes.exit_on_sigterm()
     for_script = {
@@ -97,10 +91,6 @@ def status(arguments: list[str]) -> int:
     parser.add_argument("job", nargs="?", metavar="JOB_ID")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_args(arguments)
-
-    from relax.jobs.cleanup import is_sweep
-    from relax.jobs.client import Cluster
-
     cluster = Cluster(options.address)
     jobs = [cluster.job(options.job)] if options.job else [job for job in cluster.jobs() if not is_sweep(job)]
     nodes = [] if options.job else cluster.nodes()
@@ -126,10 +116,6 @@ def stop(arguments: list[str]) -> int:
     parser = _parser("stop", "Stop a job, wait until it has ended, and clean up after it.", 'relax stop "$JOB_ID"')
     parser.add_argument("job", metavar="JOB_ID")
     options = parser.parse_args(arguments)
-
-    from relax.jobs.cleanup import clean_if_needed
-    from relax.jobs.client import Cluster
-
     cluster = Cluster(options.address)
     print(options.job, cluster.stop(options.job).status, flush=True)
     clean_if_needed(cluster)
@@ -146,10 +132,6 @@ def cleanup(arguments: list[str]) -> int:
     )
     parser.add_argument("--dry-run", action="store_true", help="list them and remove nothing")
     options = parser.parse_args(arguments)
-
-    from relax.jobs.cleanup import clean
-    from relax.jobs.client import Cluster
-
     leftovers = clean(Cluster(options.address), dry_run=options.dry_run)
     for leftover in leftovers:
         print("would remove" if options.dry_run else "removed" if leftover.gone else "still there:", leftover)
@@ -181,10 +163,6 @@ def validate(arguments: list[str]) -> int:
     )
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_args(arguments[:split])
-
-    from relax.jobs import processes
-    from relax.jobs.validate import Validation
-
     processes.exit_on_sigterm()
     command = [options.script, *arguments[split + 1 :]]
     Validation(command, options.until_step, options.stall_after, options.attempts, options.fix).run(options.address)

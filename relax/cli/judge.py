@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from relax.backends.reward_models import LocalRewardModels, check_reward_models
 from relax.config.data import DataSettings
 from relax.config.flags import Parser, parse_settings
 from relax.config.rewards import RewardSettings
@@ -15,13 +16,15 @@ from relax.data.cells import ABSENT, find
 from relax.data.judged import TOP_SCORE, Judged, read_judged
 from relax.data.records import fold
 from relax.errors import RelaxError, UsageError
+from relax.preflight.environment import local_gpus
 from relax.progress import progress
 from relax.rewards.judge.audit import report, verdicts_on
 from relax.rewards.results import Fault
+from relax.rewards.served import make_judge
 
 logger = logging.getLogger(__name__)
 
-ROWS_A_CALL = 128
+ROWS_PER_CALL = 128
 Verdicts = list[list[float | Fault]]
 
 
@@ -50,22 +53,22 @@ def judge(argv: list[str]) -> int:
     if not settings.genrm_model_path:
         raise UsageError("name the judge with --genrm-model-path.")
     rows = read_judged(arguments.file, settings)
-    template = _template(rows, settings, arguments.file)
+    template = _choose_template(rows, settings, arguments.file)
     unlabelled = len(rows[0].responses) == 1 and any(row.truth is None for row in rows)
     out = arguments.out or (Path(arguments.file).with_suffix(".scored.json") if unlabelled else None)
     if out and (out.exists() or not out.parent.is_dir()):
         raise UsageError(f"{out} exists already, or its folder does not. Choose another with --out.")
     verdicts = asyncio.run(_verdicts(rows, settings, template))
     result = report(rows, verdicts, template)
-    if fault := next((worth for each in verdicts for worth in each if isinstance(worth, Fault)), None):
+    if fault := next((score for each in verdicts for score in each if isinstance(score, Fault)), None):
         logger.warning("The first fault: the judge %s. %s", fault.reason, fault.detail)
     if out:
-        result |= _write(rows, verdicts, out)
+        result |= _write_scores(rows, verdicts, out)
     print(json.dumps(result))
     return int(bool(result.get("still_null")) or result["unreadable_share"] + result["failed_share"] == 1)
 
 
-def _template(rows: list[Judged], settings: Settings, file: str) -> str:
+def _choose_template(rows: list[Judged], settings: Settings, file: str) -> str:
     pairs, template = len(rows[0].responses) == 2, settings.genrm_template
     if "genrm_template" not in settings.model_fields_set:
         scored = find(rows[0].record, ("score",)) is not ABSENT
@@ -80,10 +83,6 @@ def _template(rows: list[Judged], settings: Settings, file: str) -> str:
 
 
 async def _verdicts(rows: list[Judged], settings: Settings, template: str) -> Verdicts:
-    from relax.backends.reward_models import LocalRewardModels, check_reward_models
-    from relax.preflight.environment import local_gpus
-    from relax.rewards.served import make_judge
-
     check_reward_models(settings)
     verdicts: Verdicts = []
     gpus = min(local_gpus(), settings.genrm_num_gpus_per_engine)
@@ -92,23 +91,23 @@ async def _verdicts(rows: list[Judged], settings: Settings, template: str) -> Ve
         models.load()
         judging = make_judge(settings, models.call)
         with progress("Rows judged", len(rows)) as reached:
-            for start in range(0, len(rows), ROWS_A_CALL):
-                verdicts += await verdicts_on(judging, rows[start : start + ROWS_A_CALL], template)
+            for start in range(0, len(rows), ROWS_PER_CALL):
+                verdicts += await verdicts_on(judging, rows[start : start + ROWS_PER_CALL], template)
                 reached(len(verdicts))
     finally:
         await models.close()
     return verdicts
 
 
-def _write(rows: list[Judged], verdicts: Verdicts, out: Path) -> dict[str, object]:
-    """A score that a row has stays. One that the judge could not give stays null."""
+def _write_scores(rows: list[Judged], verdicts: Verdicts, out: Path) -> dict[str, object]:
+    """Writes the rows with missing scores filled in. Existing scores are kept, and failed verdicts stay null."""
     records, filled, still_null = [], 0, 0
-    for row, (worth, *others) in zip(rows, verdicts, strict=True):
+    for row, (score, *others) in zip(rows, verdicts, strict=True):
         records.append(dict(row.record))
         if row.truth is None and not others:
             column = next((name for name in row.record if fold(name) == "score"), "score")
-            records[-1][column] = None if isinstance(worth, Fault) else round(worth * TOP_SCORE, 2)
-            filled, still_null = filled + (not isinstance(worth, Fault)), still_null + isinstance(worth, Fault)
+            records[-1][column] = None if isinstance(score, Fault) else round(score * TOP_SCORE, 2)
+            filled, still_null = filled + (not isinstance(score, Fault)), still_null + isinstance(score, Fault)
     try:
         out.write_bytes(to_json(records, indent=2, bytes_mode="base64", inf_nan_mode="null") + b"\n")
     except OSError as error:

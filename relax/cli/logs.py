@@ -1,4 +1,4 @@
-"""`relax logs` and `relax triage`. Imports are late, so that --help answers at once and a file needs no Ray."""
+"""`relax logs` and `relax triage`. Imports are deferred, so that --help is fast and reading a file needs no Ray."""
 
 import argparse
 import json
@@ -70,29 +70,29 @@ def triage(argv: list[str]) -> int:
     return int(diagnosis.cause != "none")
 
 
-def _triage_job(job_id: str, address: str | None, patience: float) -> "Diagnosis":
-    from relax.jobs.client import job_state
-    from relax.jobs.log_stream import job_log
+def _triage_job(job_id: str, address: str | None, stall_after: float) -> "Diagnosis":
+    from relax.jobs.client import Cluster
+    from relax.jobs.log_stream import raw_log
     from relax.logs.triage import Triager
 
-    state = job_state(address, job_id)
+    cluster = Cluster(address)
+    state = cluster.job(job_id)
     triager, seen, stalled_for = Triager(), 0, None
-    for chunk in job_log(address, job_id, follow=False):
+    for chunk in raw_log(cluster, job_id, follow=False):
         triager.feed(chunk)
         seen += len(chunk)
-    if not state.ended and patience:
-        logger.info("The job is running. Waiting up to %.0f s for its next step (--stall-after).", patience)
+    if not state.ended and stall_after:
+        logger.info("The job is running. Waiting up to %.0f s for its next step (--stall-after).", stall_after)
         step, started = triager.step, time.monotonic()
-        for chunk in job_log(address, job_id, follow=True):
-            triager.feed(chunk[seen:])
-            seen = max(0, seen - len(chunk))
+        for chunk in raw_log(cluster, job_id, follow=True, skip=seen):
+            triager.feed(chunk)
             if triager.step != step:
                 break
-            if (waited := time.monotonic() - started) >= patience:
+            if (waited := time.monotonic() - started) >= stall_after:
                 stalled_for = waited
                 break
         else:
-            state = job_state(address, job_id)
+            state = cluster.job(job_id)
     if state.ended:
         triager.end(state.status, state.message)
     return triager.diagnosis(stalled_for=stalled_for)
@@ -122,7 +122,7 @@ def _write(text: str) -> None:
 
 
 def _parser(command: str, description: str, example: str) -> argparse.ArgumentParser:
-    # The other commands' parser comes with the settings, whose import alone takes a quarter of a second.
+    # The other commands' Parser is not used, since it imports the settings, which takes a quarter of a second.
     parser = argparse.ArgumentParser(
         f"relax {command}",
         description=description,

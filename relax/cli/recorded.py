@@ -1,4 +1,4 @@
-"""What the commands that read recorded runs share."""
+"""Helpers for the commands that read recorded runs."""
 
 import argparse
 import json

@@ -7,6 +7,8 @@ from relax.cli.training import JOB_USAGE, checked_job, take_own_options
 from relax.config.flags import Parser
 from relax.config.settings import Settings
 from relax.errors import UsageError
+from relax.jobs.processes import exit_on_sigterm
+from relax.training.plan import format_report
 
 
 def rehearse(argv: list[str]) -> int:
@@ -38,13 +40,11 @@ def rehearse(argv: list[str]) -> int:
         checked_job(words, parser, options.model_config, elsewhere=True) as job,
         tempfile.TemporaryDirectory(prefix="relax-rehearsal-") as scratch,
     ):
-        from relax.jobs.processes import exit_on_sigterm
-        from relax.rehearsal import Rehearsal
-        from relax.training.plan import format_report
+        from relax.rehearsal import Rehearsal  # This imports torch, which --help and a bad job do not need.
 
         exit_on_sigterm()
         if options.keep_files:
-            _claim(options.keep_files, job.settings)
+            _create_keep_folder(options.keep_files, job.settings)
         print(format_report(job.report), end="\n\n", flush=True)
         rehearsal = Rehearsal(job, options.keep_files or Path(scratch), options.parallel_cap, options.keep_engine)
         print(format_report(rehearsal.changes()), end="\n\n", flush=True)
@@ -52,7 +52,7 @@ def rehearse(argv: list[str]) -> int:
     return 0
 
 
-def _claim(folder: Path, job: Settings) -> None:
+def _create_keep_folder(folder: Path, job: Settings) -> None:
     for theirs in filter(None, (job.run_dir, job.save, job.save_hf, job.load)):
         path = Path(theirs).expanduser().resolve()
         if folder.is_relative_to(path) or path.is_relative_to(folder):

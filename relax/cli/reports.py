@@ -24,12 +24,12 @@ def diff(arguments: list[str]) -> int:
     if options.json:
         print_json(asdict(comparison))
     else:
-        print(_described(a, b, comparison))
+        print(_format_comparison(a, b, comparison))
     warn_of_problems(a, b)
     return 0
 
 
-def _described(a: Run, b: Run, comparison: Comparison) -> str:
+def _format_comparison(a: Run, b: Run, comparison: Comparison) -> str:
     parts = [table([["A", str(a.path), a.status], ["B", str(b.path), b.status]])]
     for title, pairs in (("Setting", comparison.settings), ("Version", comparison.versions)):
         if pairs:

@@ -7,12 +7,14 @@ from typing import Any
 
 import yaml
 
-from relax.backends import models
+from relax.backends.models import load_tokenizer
 from relax.cli.training import run_and_report
 from relax.config.flags import Entries, Parser, parse_settings
 from relax.config.pipeline import ALGORITHMS, Pipeline, read_pipeline
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
+from relax.preflight.checks import preflight
+from relax.training.plan import format_report
 
 logger = logging.getLogger(__name__)
 
@@ -48,12 +50,12 @@ def rlhf(argv: list[str]) -> int:
         parser.error("--run-dir is needed")
     stages = _Stages(pipeline, flags, (options.run_dir or Path("runs/rlhf")).expanduser().absolute())
     for stage in wanted:  # A bad flag or setting is reported before anything that is missing.
-        stages.given(stage)
+        stages.user_settings(stage)
     if options.print_config:
         plain = {stage: {name: value for name, (value, _) in pipeline.stages[stage].items()} for stage in wanted}
         print(yaml.safe_dump(plain, sort_keys=False), end="")
         return 0
-    for stage in wanted:  # The last stage must not fail on its settings, hours in.
+    for stage in wanted:  # Check every stage first, so that the last does not fail on its settings hours later.
         stages.check(stage, wanted, show=options.check)
     for stage in [] if options.check else wanted:
         logger.info("Stage %s", stage)
@@ -65,55 +67,51 @@ class _Stages:
     def __init__(self, pipeline: Pipeline, flags: list[str], root: Path) -> None:
         self._pipeline, self._flags, self._root = pipeline, flags, root
 
-    def given(self, stage: str, **more: Any) -> Settings:
+    def user_settings(self, stage: str, **more: Any) -> Settings:
         entries: Entries = self._pipeline.stages[stage]
         base = {"algorithm": ALGORITHMS[stage]} | more
         return parse_settings(self._flags, _parser(), Settings, base=base, entries=entries)[0]
 
     def _model_of(self, stage: str) -> str | None:
-        """The export of that stage's furthest step."""
+        """The path of the model that the stage exported at its latest step, if any."""
         found = (re.fullmatch(rf"{stage}-model-(\d+)", path.name) for path in self._root.glob("*"))
         latest = max(filter(None, found), key=lambda name: int(name[1]), default=None)
         return latest and str(self._root / latest[0])
 
-    def settings(self, stage: str, before_the_others: bool = False) -> Settings:
-        """`before_the_others`: the models of the earlier stages are yet to come, so those they begin as stand in."""
-        scorer = self._model_of("reward") if stage == "rl" and not before_the_others else None
-        s = self.given(stage, **({"reward_model": scorer} if scorer else {}))
-        ours: dict[str, Any] = {
+    def settings(self, stage: str, earlier_pending: bool = False) -> Settings:
+        """With `earlier_pending`, the earlier stages have not run yet, so their initial models are used instead."""
+        scorer = self._model_of("reward") if stage == "rl" and not earlier_pending else None
+        s = self.user_settings(stage, **({"reward_model": scorer} if scorer else {}))
+        overrides: dict[str, Any] = {
             "run_dir": str(self._root / stage),
             "save_hf": str(self._root / f"{stage}-model-{{rollout_id}}"),
         }
-        if stage == "rl" and not before_the_others:
-            ours["hf_checkpoint"] = self._model_of("actor") or s.hf_checkpoint
+        if stage == "rl" and not earlier_pending:
+            overrides["hf_checkpoint"] = self._model_of("actor") or s.hf_checkpoint
         if s.algorithm_spec.use_critic and s.reward_model and not s.critic_load:
-            vocabularies = [self._tokenizer(s, name).get_vocab() for name in (s.hf_checkpoint, s.reward_model)]
-            ours["critic_load"] = s.reward_model if vocabularies[0] == vocabularies[1] else None
-        if before_the_others and not s.reward_terms():
-            ours |= {"rm_type": "format"}
-        roles = {"actor"} if stage != "rl" else s.resource.keys() - ({"reward_model"} if before_the_others else set())
-        ours["resource"] = {role: size for role, size in s.resource.items() if role in roles}
-        return s.replace(**ours)
-
-    def _tokenizer(self, settings: Settings, name: str) -> Any:
-        return models.load_tokenizer(name, settings.trust_remote_code)
+            actor, reward = (load_tokenizer(name, s.trust_remote_code) for name in (s.hf_checkpoint, s.reward_model))
+            overrides["critic_load"] = s.reward_model if actor.get_vocab() == reward.get_vocab() else None
+        if earlier_pending and not s.reward_terms():
+            overrides |= {"rm_type": "format"}
+        roles = {"actor"} if stage != "rl" else s.resource.keys() - ({"reward_model"} if earlier_pending else set())
+        overrides["resource"] = {role: size for role, size in s.resource.items() if role in roles}
+        return s.replace(**overrides)
 
     def check(self, stage: str, wanted: list[str], show: bool) -> None:
-        from relax.preflight.checks import preflight
-        from relax.training.plan import format_report
-
         early = stage == "rl" and len(wanted) > 1
         try:
             if stage == "rl":
                 for earlier in self._pipeline.stages.keys() - set(wanted):
-                    if not self._model_of(earlier) and not (earlier == "reward" and self.given(stage).reward_terms()):
+                    if not self._model_of(earlier) and not (
+                        earlier == "reward" and self.user_settings(stage).reward_terms()
+                    ):
                         raise UsageError(f"{self._root} holds no model of the stage {earlier}. Run that stage first.")
-            settings = self.settings(stage, before_the_others=early and "reward" in wanted)
+            settings = self.settings(stage, earlier_pending=early and "reward" in wanted)
             report = preflight(settings).report
         except RelaxError as error:
             raise type(error)(f"in the stage {stage}: {error}") from None
         if show:
-            stand_in = "reward" in wanted and early and not self.given(stage).reward_terms()
+            stand_in = "reward" in wanted and early and not self.user_settings(stage).reward_terms()
             lines = [
                 (name, "the stage reward's model" if name == "Reward" and stand_in else text) for name, text in report
             ]

@@ -79,7 +79,7 @@ def ls(arguments: list[str]) -> int:
         for entry in entries:
             print_json(entry)
     else:
-        print(table([["RUN", "STATUS", "STEP", "REWARD", "DOCTOR", "UPDATED", "MODEL"], *map(_listed, entries)]))
+        print(table([["RUN", "STATUS", "STEP", "REWARD", "DOCTOR", "UPDATED", "MODEL"], *map(_table_row, entries)]))
     return 0
 
 
@@ -116,7 +116,7 @@ def _entry(path: Path) -> Row:
     }
 
 
-def _listed(entry: Row) -> list[str]:
+def _table_row(entry: Row) -> list[str]:
     findings = entry.get("findings") or ["-"]
     start, end = entry.get("reward_start"), entry.get("reward_end")
     return [
@@ -161,11 +161,11 @@ def show(arguments: list[str]) -> int:
 def _trends(run: Run) -> str:
     trends = {name: summary.trend(run, name) for name in (_SHOWN[0], *summary.heldout_rewards(run), *_SHOWN[1:])}
     return table(
-        [[name, number(t.start), "->", number(t.end), _spark(t.values)] for name, t in trends.items() if t], "  "
+        [[name, number(t.start), "->", number(t.end), _sparkline(t.values)] for name, t in trends.items() if t], "  "
     )
 
 
-def _spark(values: Column, width: int = 32) -> str:
+def _sparkline(values: Column, width: int = 32) -> str:
     means = np.array([part.mean() for part in np.array_split(values.clip(-1e100, 1e100), min(width, len(values)))])
     heights = (means - means.min()) / max(np.ptp(means), 1e-9 * abs(means).max(), 1e-300)
     return "".join("▁▂▃▄▅▆▇█"[round(7 * height)] for height in heights)

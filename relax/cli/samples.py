@@ -35,7 +35,7 @@ def samples(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     run = Run.open(options.run)
     printed = 0
-    for sample in _chosen(run, options):
+    for sample in _select(run, options):
         printed += 1
         if options.json:
             print_json(sample)
@@ -59,7 +59,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _chosen(run: Run, options: argparse.Namespace) -> Iterable[Row]:
+def _select(run: Run, options: argparse.Namespace) -> Iterable[Row]:
     if not (options.steps or options.grep or options.best or options.worst or options.limit):
         recorded = run.sampled_steps()
         if len(recorded) > 1:
@@ -77,7 +77,7 @@ def _chosen(run: Run, options: argparse.Namespace) -> Iterable[Row]:
 
 
 def _sample_text(sample: Row) -> str:
-    """The model's words are indented, so that none of them can pass for a heading."""
+    """Formats one sample. Its text is indented, so that no line of it can be mistaken for a heading."""
     facts = summary.sample_facts(sample)
     lines = [f"step {sample['step']}  reward {number(sample.get('reward'))}  " + "  ".join(facts)]
     for key in ("prompt", "response", "label"):

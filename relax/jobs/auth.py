@@ -1,4 +1,4 @@
-"""Ray's auth token: where it is kept, and how this process is told which one to present."""
+"""Finds, creates and reloads Ray's auth token."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ def auth_is_off() -> bool:
 
 
 def find_token() -> str | None:
-    """The token that Ray would load, looked for in Ray's order."""
+    """Returns the token that Ray would load, searching the same places in the same order."""
     if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
         return _checked(token, "RAY_AUTH_TOKEN")
     named = os.environ.get("RAY_AUTH_TOKEN_PATH")
@@ -39,14 +39,10 @@ def _checked(token: str, source: str) -> str:
     return token
 
 
-def new_token() -> str:
-    return secrets.token_hex(32)
-
-
-def write_token(file: Path, token: str) -> None:
+def write_new_token(file: Path) -> None:
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(file, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
-        stream.write(token)
+        stream.write(secrets.token_hex(32))
     file.chmod(0o600)
 
 

@@ -1,6 +1,4 @@
-"""Cleanup by ownership. Only a driver can delete one Serve app or reach every node, so this submits `sweep`."""
-
-from __future__ import annotations
+"""Removes what ended jobs left. Only a Ray driver can delete a Serve app or reach every node, so `sweep` does it."""
 
 import contextlib
 import dataclasses
@@ -8,20 +6,18 @@ import json
 import logging
 import secrets
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import relax
 from relax.errors import RelaxError
 from relax.jobs import processes
-
-if TYPE_CHECKING:
-    from relax.jobs.client import Cluster, JobState
+from relax.jobs.client import Cluster, JobState
+from relax.jobs.log_stream import raw_log
+from relax.jobs.ownership import RESULT_PREFIX
 
 log = logging.getLogger(__name__)
 
-RESULT_PREFIX = "relax-cleanup-v1 "
 MODE_KEY = "relax_cleanup"
-SECONDS = 300
+TIMEOUT_SECONDS = 300
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +45,6 @@ def _ended_since_last_sweep(jobs: list[JobState]) -> list[str]:
 
 def clean(cluster: Cluster, *, dry_run: bool = False) -> list[Leftover]:
     """Removes what our ended jobs left, or with `dry_run` only lists it."""
-    from relax.jobs.log_stream import raw_log
-
     jobs = cluster.jobs()
     if not any(job.driver_id and not is_sweep(job) for job in jobs):
         return []
@@ -63,23 +57,23 @@ def clean(cluster: Cluster, *, dry_run: bool = False) -> list[Leftover]:
     command = ["python3", "-P", "-m", "relax.jobs.sweep", mode, *_ended_since_last_sweep(jobs)[-1000:]]
     cluster.submit(job_id, " ".join(command), runtime_env, {MODE_KEY: mode})
     try:
-        cluster.wait(job_id, SECONDS)
+        cluster.wait(job_id, TIMEOUT_SECONDS)
     finally:
         sweep = cluster.stop(job_id)
     lines = b"".join(raw_log(cluster, job_id, follow=False)).decode(errors="replace").splitlines()
     result = next((line for line in lines if line.startswith(RESULT_PREFIX)), None)
     if result is None:
         raise RelaxError(f"cleanup did not finish ({sweep.status}): {sweep.message} See `relax logs {job_id}`.")
-    # Earlier sweeps would fill the list of jobs. A recent one may still be being read by whoever started it.
+    # Earlier sweeps would fill the list of jobs. Recent ones stay, since their callers may still be reading them.
     for job in jobs if not dry_run else []:
         if is_sweep(job) and job.ended and job.finished < sweep.started - 60:
             with contextlib.suppress(RelaxError):
-                cluster.forget(job.id)
+                cluster.delete(job.id)
     return [Leftover(**entry) for entry in json.loads(result.removeprefix(RESULT_PREFIX))]
 
 
 def clean_if_needed(cluster: Cluster) -> None:
-    """Cleans up if a job has ended since the last time. A failure is reported, and stops nothing."""
+    """Cleans up if a job has ended since the last time. A failure is logged as a warning, not raised."""
     if not _ended_since_last_sweep(cluster.jobs()):
         return
     log.info("Cleaning up after ended jobs.")

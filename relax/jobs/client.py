@@ -1,4 +1,4 @@
-"""A cluster's jobs, through the HTTP API of its dashboard. It works from any host that holds the token."""
+"""Submits, lists and stops jobs through the Ray dashboard's HTTP API. It works from any host that holds the token."""
 
 import dataclasses
 import logging
@@ -21,12 +21,12 @@ GRACE_VARIABLE = "RAY_JOB_STOP_WAIT_TIME_S"  # In a job's variables: seconds fro
 class JobState:
     id: str
     status: str  # PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED.
-    message: str = ""  # Ray's own account of the state.
+    message: str = ""  # Ray's status message.
     exit_code: int | None = None
     entrypoint: str = ""
     driver_id: str | None = None  # Set once the job has connected to Ray.
-    node_id: str | None = None  # Where its log is. None until it has started, or if it was not submitted.
-    agent_url: str | None = None  # Of Ray's agent on that node.
+    node_id: str | None = None  # The node with its log. None until it has started, or if it was not submitted.
+    agent_url: str | None = None  # The URL of Ray's dashboard agent on that node.
     started: float = 0  # Unix seconds, on the cluster's clock.
     finished: float = 0
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -60,7 +60,7 @@ class JobState:
 
     @property
     def exit_status(self) -> int:
-        """Of an ended job, as a shell would report it."""
+        """The exit status of an ended job, as a shell would report it."""
         return 0 if self.status == "SUCCEEDED" else processes.shell_status(self.exit_code or 1)
 
 
@@ -88,9 +88,9 @@ class Cluster:
                 raise refusal from None
         ips = {node.ip for node in self._head.nodes()} if self._head else set()
         host = self._head.host if self._head else ""
-        # Jobs then share our files and our Python. A tunnel's near end is ours too, but has no Ray beside it.
-        self.is_local = bool(ips) and all(map(_is_ours, [host, *ips])) and processes.has_ray_node()
-        # The nodes' own addresses mean the same here as they do there.
+        # On a local cluster, jobs share our files and our Python. A tunnel also has a local address, but no raylet.
+        self.is_local = bool(ips) and all(map(_is_this_machine, [host, *ips])) and processes.has_ray_node()
+        # The connection is direct if the nodes' own IP addresses can be used from here, with no tunnel in between.
         named = {ip for ip in network.resolve(host) if not network.is_loopback(ip)} if ips else set()
         self.is_direct = self.is_local or not ips.isdisjoint(named)
 
@@ -105,11 +105,11 @@ class Cluster:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
     def _request(self, method: str, path: str) -> Any:
-        """The JSON of the answer; None if there is no such thing."""
+        """Returns the response's JSON, or None for a 404."""
         try:
             response = self._session.request(method, self.url + path, headers=self._headers, timeout=(10, 60))
             if response.status_code in (401, 403):
-                raise head.refusal(self.address, self.token)
+                raise head.auth_error(self.address, self.token)
             if response.status_code >= 500:
                 raise Unreachable(f"the Ray dashboard at {self.url} is failing: {_last_line(response.text)}")
             if not response.ok and response.status_code != 404:
@@ -156,8 +156,8 @@ class Cluster:
         """Uploads the folders that `runtime_env` names, and starts the job."""
         from ray.job_submission import JobSubmissionClient
 
-        for talkative in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(talkative).setLevel(logging.WARNING)
+        for noisy in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+            logging.getLogger(noisy).setLevel(logging.WARNING)
         # The address variables would override the address that we give.
         with processes.variables(self.variables() | {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
             auth.reload_ray_auth()
@@ -171,7 +171,7 @@ class Cluster:
                 raise RelaxError(f"the cluster at {self.address} did not take the job: {_last_line(error)}") from None
 
     def variables(self) -> dict[str, str]:
-        """What Ray's own commands need, besides the token, to reach this cluster."""
+        """The environment variables that Ray's own commands need, besides the token, to reach this cluster."""
         hosts = [urlsplit(self.url).hostname or "", *([self._head.host] if self._head else [])]
         return {
             "RAY_ADDRESS": self.address,
@@ -196,20 +196,16 @@ class Cluster:
             raise RelaxError(f"job {job_id} is still {state.status} {seconds} s after it was told to stop.")
         return state
 
-    def forget(self, job_id: str) -> None:
-        """Takes an ended job off the list."""
+    def delete(self, job_id: str) -> None:
+        """Deletes an ended job from the cluster's list of jobs."""
         self._request("DELETE", f"/api/jobs/{quote(job_id, safe='')}")
-
-
-def job_state(address: str | None, job_id: str) -> JobState:
-    return Cluster(address).job(job_id)
 
 
 def _last_line(text: object) -> str:
     return str(text).strip(" .\n").rpartition("\n")[2][:500]
 
 
-def _is_ours(host: str) -> bool:
+def _is_this_machine(host: str) -> bool:
     return network.is_loopback(host) or not network.own_addresses().isdisjoint(network.resolve(host))
 
 
@@ -217,9 +213,10 @@ def _dashboard_url(cluster: Head) -> str:
     if not (advertised := cluster.dashboard()):
         raise RelaxError(f"the cluster at {cluster.address} runs no dashboard, which is what takes jobs.")
     host, port = network.split_address(advertised)
-    # The name that reached the head comes first: it may be a tunnel or a service in front of an unreachable address.
-    for candidate in [cluster.host, *([host] if _is_ours(cluster.host) or not network.is_loopback(host) else [])]:
-        if network.answers(candidate, port):
+    # Try the host that reached the head first. It may be a tunnel or a service in front of an unreachable address.
+    usable = _is_this_machine(cluster.host) or not network.is_loopback(host)
+    for candidate in [cluster.host, host] if usable else [cluster.host]:
+        if network.is_listening(candidate, port):
             return f"http://{network.join_address(candidate, port)}"
     raise Unreachable(
         f"the head at {cluster.address} answers, but its dashboard, on {advertised}, cannot be reached from here. "

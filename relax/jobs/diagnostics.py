@@ -1,7 +1,7 @@
-"""Diagnostics that the user switches on through variables.
+"""Diagnostics that the user switches on through environment variables.
 
 A job's variables also reach Serve's controller and proxies, which outlive it and serve other tenants. So nothing here
-runs on import or from a worker hook: a train actor asks for it.
+runs on import or from a worker hook: each train actor enables it explicitly.
 """
 
 import faulthandler
@@ -33,8 +33,8 @@ def enable_in_train_actor() -> None:
 
 
 def _dump_every(seconds: float) -> None:
-    """faulthandler's own timer reads frames without the GIL, and can crash a process that is running Python. So it is
-    left to go off only when a stuck call keeps the GIL from this thread."""
+    """faulthandler's own timer reads frames without the GIL, and can crash a process that is running Python. So this
+    thread dumps the stacks and keeps resetting the timer, which fires only if a stuck call holds the GIL."""
     while True:
         faulthandler.dump_traceback_later(seconds + max(seconds, 10), repeat=True, file=2)
         time.sleep(seconds)

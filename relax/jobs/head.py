@@ -1,4 +1,4 @@
-"""Questions to a cluster's head, from any host.
+"""A gRPC client for the GCS server on a cluster's head. It works from any host.
 
 Ray's own client retries for minutes when nothing answers and can abort the process over a token. This one has a
 deadline, ignores HTTP proxies, and finds out by itself whether the cluster wants a token.
@@ -9,21 +9,19 @@ import json
 import platform
 from typing import Any
 
-import grpc
-
 from relax.errors import RelaxError
 from relax.jobs import auth, network
 from relax.jobs.processes import number_from
 
-SECONDS = 20
+TIMEOUT_SECONDS = 20
 
 
 class Unreachable(RelaxError):
-    """Nothing answers; it may later."""
+    """The cluster does not respond. A retry may succeed."""
 
 
 class Refused(RelaxError):
-    """The cluster answers, and does not accept our token."""
+    """The cluster responds, but rejects our token."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Node:
     gpus: float
 
 
-def refusal(address: str, token: str | None) -> Refused:
+def auth_error(address: str, token: str | None) -> Refused:
     problem = "refused our auth token" if token else "wants an auth token, and there is none here"
     return Refused(
         f"the Ray cluster at {address} {problem}. Run `ray get-auth-token` on its head, and put the result in "
@@ -44,7 +42,7 @@ def refusal(address: str, token: str | None) -> Refused:
 
 
 def local_address() -> str:
-    """Where a cluster on this machine would be: at GCS_PORT, else where the last one was started, else the default."""
+    """The address of a cluster on this machine: GCS_PORT's, else that of the last one started, else the default."""
     from ray._private.utils import read_ray_address
 
     port = number_from(["GCS_PORT"], 1, 65535)
@@ -58,19 +56,20 @@ class Head:
         self.token = ours = None if auth.auth_is_off() else auth.find_token()
         self._cluster_id: str | None = None
         try:
-            self._greet()
+            self._connect()
         except Refused:
             self.token = None  # A cluster with auth switched off refuses any token.
             try:
-                self._greet()
+                self._connect()
             except Refused:
-                raise refusal(self.address, ours) from None
+                raise auth_error(self.address, ours) from None
 
-    def _greet(self) -> None:
+    def _connect(self) -> None:
         self._cluster_id = self._call("NodeInfo", "GetClusterId").cluster_id.hex()
         self.nodes()
 
     def _call(self, service: str, method: str, **fields: Any) -> Any:
+        import grpc
         from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
 
         headers = {"authorization": self.token and f"Bearer {self.token}", "ray_cluster_id": self._cluster_id}
@@ -78,16 +77,16 @@ class Head:
             call = getattr(getattr(gcs_service_pb2_grpc, f"{service}GcsServiceStub")(channel), method)
             request = getattr(gcs_service_pb2, f"{method}Request")(**fields)
             try:
-                return call(request, timeout=SECONDS, metadata=[item for item in headers.items() if item[1]])
+                return call(request, timeout=TIMEOUT_SECONDS, metadata=[item for item in headers.items() if item[1]])
             except grpc.RpcError as error:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise refusal(self.address, self.token) from None
+                    raise auth_error(self.address, self.token) from None
                 raise Unreachable(
                     f"no Ray cluster answers at {self.address}. Check that it is running, and that this is the "
                     f"head's own port ({network.GCS_PORT} by default), not the dashboard's."
                 ) from None
 
-    def _stored(self, namespace: str, key: str) -> str:
+    def _kv_get(self, namespace: str, key: str) -> str:
         reply = self._call("InternalKV", "InternalKVGet", namespace=namespace.encode(), key=key.encode())
         return str(reply.value.decode())
 
@@ -107,10 +106,10 @@ class Head:
 
     def dashboard(self) -> str:
         """The dashboard's HOST:PORT as the head knows it; empty if there is none."""
-        return self._stored("dashboard", "dashboard")
+        return self._kv_get("dashboard", "dashboard")
 
     def check_versions(self) -> None:
-        theirs = json.loads(self._stored("cluster", "CLUSTER_METADATA") or "{}")
+        theirs = json.loads(self._kv_get("cluster", "CLUSTER_METADATA") or "{}")
         check_versions(self.address, theirs.get("ray_version"), theirs.get("python_version"))
 
 

@@ -1,7 +1,7 @@
 """The process that starts a Ray node and, at the end, removes everything that descends from it.
 
-`ray start` will not do: `ray stop`, its only undo, ends every Ray process on the machine, and its head asks cloud
-metadata services where it runs and reports to Ray's statistics server, even with usage statistics off.
+`ray start` is unsuitable. It can only be undone by `ray stop`, which ends every Ray process on the machine. Its head
+also queries cloud metadata services and reports to Ray's statistics server, even with usage statistics off.
 """
 
 import contextlib
@@ -42,32 +42,32 @@ def _start_private(spec: NodeSpec) -> Any:
         with processes.variables({"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}):
             return start_process(command, *others, **options)
 
-    class Headless(Node):
+    class NoDashboardNode(Node):
         def start_api_server(self, **_: Any) -> None:
-            """It serves the dashboard and usage statistics, and neither is wanted."""
+            """Does nothing. The API server provides the dashboard and usage statistics, which are not needed."""
 
         def start_raylet(self, *others: Any, **options: Any) -> None:
-            # Nor is the dashboard's agent, the slowest process to start. The raylet waits to hear its ports.
+            # Skip the dashboard agent, the slowest process to start. The raylet waits for its ports, so record dummies.
             for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
                 _raylet.persist_port(self._session_dir, self._node_id, getattr(_raylet, f"{port}_PORT_NAME"), -1)
             with mock.patch.object(services, "start_ray_process", without_agent):
                 super().start_raylet(*others, **options)
 
     parameters = _parameters(spec, include_dashboard=False, no_monitor=True)
-    return Headless(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+    return NoDashboardNode(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
 
 
 def _start_head(spec: NodeSpec) -> Any:
     from ray._private.node import Node
 
-    class Discreet(Node):
+    class NoTelemetryNode(Node):
         def start_api_server(self, **options: Any) -> None:
-            # Only this process asks the metadata services, and only if ~/ray_bootstrap_config.yaml is missing.
+            # Only the API server queries the metadata services, and only if ~/ray_bootstrap_config.yaml is missing.
             Path(spec.folder, "ray_bootstrap_config.yaml").write_text("{}\n")
-            moved = {"HOME": spec.folder, "PYTHONUSERBASE": site.getuserbase()}
+            overrides = {"HOME": spec.folder, "PYTHONUSERBASE": site.getuserbase()}
             if not os.environ.get("RAY_AUTH_TOKEN_PATH") and auth.default_token_file().exists():
-                moved["RAY_AUTH_TOKEN_PATH"] = str(auth.default_token_file())
-            with processes.variables(moved):
+                overrides["RAY_AUTH_TOKEN_PATH"] = str(auth.default_token_file())
+            with processes.variables(overrides):
                 super().start_api_server(**options)
 
     parameters = _parameters(
@@ -77,8 +77,8 @@ def _start_head(spec: NodeSpec) -> Any:
         dashboard_host=spec.ip if spec.ip.startswith("127.") else "::" if ":" in spec.ip else "0.0.0.0",
         dashboard_port=spec.dashboard_port,
     )
-    # `ray_init_cluster` has one effect: no report is sent to say that reports are off.
-    return Discreet(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+    # The only effect of `ray_init_cluster` is to suppress the report that says usage statistics are off.
+    return NoTelemetryNode(parameters, head=True, shutdown_at_exit=False, ray_init_cluster=True)
 
 
 def _start_worker(spec: NodeSpec) -> Any:
@@ -110,7 +110,7 @@ def _watch(node: Any, spec: NodeSpec) -> None:
                 pass
 
 
-def _finish(spec: NodeSpec, node: Any, status: int) -> NoReturn:
+def _shutdown(spec: NodeSpec, node: Any, status: int) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for _ in range(5):  # A process may start another just before it is killed.
         processes.kill(psutil.Process().children(recursive=True), seconds=5)
@@ -128,25 +128,25 @@ def _finish(spec: NodeSpec, node: Any, status: int) -> NoReturn:
 
 def main(spec: NodeSpec) -> NoReturn:
     node = None
-    signal.signal(signal.SIGTERM, lambda *_: _finish(spec, node, 0))
-    if sys.platform == "linux":  # Orphans become our children instead of init's, so none escapes `_finish`.
+    signal.signal(signal.SIGTERM, lambda *_: _shutdown(spec, node, 0))
+    if sys.platform == "linux":  # Orphans become our children instead of init's, so `_shutdown` finds them all.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    answer = os.fdopen(os.dup(1), "w")
+    address_pipe = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     try:
         node = {"private": _start_private, "head": _start_head, "worker": _start_worker}[spec.role](spec)
-        # Where Ray's commands, and the jobs that it starts, look for their cluster.
+        # Ray's commands, and the jobs that it starts, read this file to find their cluster.
         Path(node.temp_dir, "ray_current_cluster").write_text(node.address)
-        with answer:
-            print(node.address, file=answer)
+        with address_pipe:
+            print(node.address, file=address_pipe)
         _watch(node, spec)
     except Exception:
         traceback.print_exc()
     finally:
-        _finish(spec, node, 1)
+        _shutdown(spec, node, 1)
 
 
 if __name__ == "__main__":

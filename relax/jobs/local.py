@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 
 def head_port() -> int:
     """GCS_PORT, else the port of a RAY_ADDRESS that names this machine, else Ray's default."""
-    return number_from(["GCS_PORT"], 1, 65535) or _named_port() or network.GCS_PORT
+    return number_from(["GCS_PORT"], 1, 65535) or _ray_address_port() or network.GCS_PORT
 
 
-def _named_port() -> int | None:
+def _ray_address_port() -> int | None:
     with contextlib.suppress(UsageError):
         host, port = network.split_address(os.environ.get("RAY_ADDRESS", ""))
         if network.is_loopback(host) or host in network.own_addresses():
@@ -32,7 +32,7 @@ def _named_port() -> int | None:
 
 
 def given_ip() -> str | None:
-    """HOST_IP, if it is ours. On Kubernetes it often holds the address of the machine under the pod."""
+    """Returns HOST_IP if it is an address of this machine. On Kubernetes it is often the host's, not the pod's."""
     ip = os.environ.get("HOST_IP", "").strip()
     return ip if ip in network.own_addresses() or (network.as_ip(ip) and network.is_loopback(ip)) else None
 
@@ -45,11 +45,11 @@ def _temp_dir(port: int) -> Path:
 
 
 def start_head(ip: str, port: int, *, parent_pid: int | None, name: str | None = None) -> tuple[Keeper, str]:
-    """The keeper of a new head, and its address."""
+    """Starts a head, and returns its keeper and its address."""
     dashboard_port = number_from(["DASHBOARD_PORT"], 1, 65535)
     num_gpus = number_from(["NUM_GPUS"])
     for variable, wanted in (("GCS_PORT", port), ("DASHBOARD_PORT", dashboard_port)):
-        if wanted and network.answers(ip, wanted):
+        if wanted and network.is_listening(ip, wanted):
             raise RelaxError(f"port {wanted} is already in use on this machine. Set {variable} to a free one.")
     if auth.auth_is_off():
         log.warning("RAY_AUTH_MODE=disabled: whoever can reach this machine can run code on the cluster.")
@@ -72,12 +72,12 @@ def start_head(ip: str, port: int, *, parent_pid: int | None, name: str | None =
         raise
 
 
-def _provide_token() -> None:
+def _ensure_token() -> None:
     if auth.auth_is_off():
         return
     file = auth.default_token_file()
     if auth.find_token() is None:
-        auth.write_token(file, auth.new_token())
+        auth.write_new_token(file)
         log.info("Wrote a new auth token to %s.", file)
     elif not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
         with contextlib.suppress(OSError):  # It may be a read-only mount.
@@ -85,7 +85,7 @@ def _provide_token() -> None:
 
 
 @contextlib.contextmanager
-def _one_at_a_time(port: int) -> Iterator[None]:
+def _startup_lock(port: int) -> Iterator[None]:
     folder = os.open(_temp_dir(port), os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
@@ -95,19 +95,19 @@ def _one_at_a_time(port: int) -> Iterator[None]:
 
 
 def up() -> tuple[str, bool]:
-    """The address of the head on this machine, and whether it had to be started."""
+    """Returns the address of the head on this machine, and whether it had to be started."""
     port = head_port()
-    if os.environ.get("RAY_ADDRESS", "") not in ("", "auto", "local") and _named_port() is None:
+    if os.environ.get("RAY_ADDRESS", "") not in ("", "auto", "local") and _ray_address_port() is None:
         log.warning("RAY_ADDRESS is not a head on this machine, so it is ignored. To submit to it, use ray-job.sh.")
     ip = given_ip() or network.main_address()
-    with _one_at_a_time(port):
+    with _startup_lock(port):
         for host in (ip, "127.0.0.1"):
-            if network.answers(host, port):
-                with contextlib.suppress(Unreachable):  # Not Ray, then. Starting says that the port is taken.
+            if network.is_listening(host, port):
+                with contextlib.suppress(Unreachable):  # The listener is not Ray. `start_head` will report that.
                     address = Head(network.join_address(host, port)).address
                     log.info("Using the Ray cluster that is running at %s.", address)
                     return address, False
-        _provide_token()
+        _ensure_token()
         _, address = start_head(ip, port, parent_pid=None)
     (node,) = Head(address).nodes()
     undo = "relax cluster down" if port == network.GCS_PORT else f"GCS_PORT={port} relax cluster down"
@@ -127,7 +127,7 @@ def down() -> None:
     """Takes down the head that Relax started on this port, with everything that runs on it, and nothing else."""
     port = head_port()
     listener = _listener(port)
-    if listener is None and not network.answers("127.0.0.1", port):
+    if listener is None and not network.is_listening("127.0.0.1", port):
         log.info("No cluster is running on port %d.", port)
         return
     keeper = listener and listener.parent()

@@ -1,4 +1,4 @@
-"""The local copy of a job's log. As a program, this fills one in the background until its job ends."""
+"""The local copy of a job's log. Run as a module, this copies a log in the background until its job ends."""
 
 import re
 import subprocess
@@ -14,7 +14,7 @@ from relax.jobs.processes import python_module
 
 
 def create(experiment: str) -> Path:
-    """A new, empty log/<EXPERIMENT>-<TIMESTAMP>.log."""
+    """Creates a new, empty log/<EXPERIMENT>-<TIMESTAMP>.log."""
     stem = f"{slug(experiment)}-{time.strftime('%Y%m%d-%H%M%S')}"
     folder = Path("log").absolute()
     try:
@@ -38,13 +38,13 @@ def announce(job_id: str, file: Path) -> None:
     sys.stdout.flush()
 
 
-def verdict(job: JobState) -> bytes:
-    """Ray's reason for a failure, which is all there is when a job is killed or never starts."""
+def failure_line(job: JobState) -> bytes:
+    """Ray's reason for a failure. It is the only explanation when a job is killed or never starts."""
     return f"Job '{job.id}' failed: {job.message}\n".encode() if job.failed else b""
 
 
-def fill(cluster: Cluster, job_id: str, file: Path, echo: BinaryIO | None = None) -> JobState:
-    """Appends what the file lacks of the log, until the job ends."""
+def copy_log(cluster: Cluster, job_id: str, file: Path, echo: BinaryIO | None = None) -> JobState:
+    """Appends the part of the log that the file does not have yet, and follows it until the job ends."""
     with file.open("ab") as copy:
 
         def write(chunk: bytes) -> None:
@@ -56,12 +56,12 @@ def fill(cluster: Cluster, job_id: str, file: Path, echo: BinaryIO | None = None
         for chunk in filter(None, raw_log(cluster, job_id, follow=True, skip=copy.tell())):
             write(last := chunk)
         job = cluster.job(job_id)
-        write((b"" if last.endswith(b"\n") else b"\n") + verdict(job))
+        write((b"" if last.endswith(b"\n") else b"\n") + failure_line(job))
     return job
 
 
-def fill_in_background(cluster: Cluster, job_id: str, file: Path) -> subprocess.Popen[bytes]:
-    # It holds none of our streams, or `$(ray-job.sh ...)` would wait for the job after all.
+def copy_in_background(cluster: Cluster, job_id: str, file: Path) -> subprocess.Popen[bytes]:
+    # The child must not inherit our streams, or `$(ray-job.sh ...)` would block until the job ends.
     return subprocess.Popen(
         [*python_module(__name__), cluster.address, job_id, str(file)],
         stdin=subprocess.DEVNULL,
@@ -73,7 +73,7 @@ def fill_in_background(cluster: Cluster, job_id: str, file: Path) -> subprocess.
 
 def _main(address: str, job_id: str, file: str) -> None:
     try:
-        fill(Cluster(address), job_id, Path(file))
+        copy_log(Cluster(address), job_id, Path(file))
     except RelaxError as error:
         with Path(file).open("a") as copy:
             copy.write(f"\nrelax: this copy of the log is incomplete: {error}\n")

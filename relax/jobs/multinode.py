@@ -26,7 +26,7 @@ POLL_SECONDS = 0.5
 
 
 def _wait_for(attempt: Callable[[], T | None], situation: Callable[[], str]) -> T:
-    """Repeats `attempt` until it has a result, saying now and then what it waits for."""
+    """Calls `attempt` until it returns something other than None, and logs `situation()` every 30 seconds."""
     seconds = number_from([TIMEOUT_VARIABLE], lowest=1) or 900
     began = next_report = time.monotonic()
     while (result := attempt()) is None:
@@ -51,11 +51,11 @@ def join(command: Sequence[str]) -> int:
         )
     port = number_from(["GCS_PORT"], 1, 65535) or network.GCS_PORT
     if _wait_for(pod.is_head, lambda: f"MASTER_ADDR ({pod.master}) does not resolve"):
-        return _lead(pod, port, command)
-    return _work(pod, port)
+        return _run_head(pod, port, command)
+    return _run_worker(pod, port)
 
 
-def _lead(pod: Pod, port: int, command: Sequence[str]) -> int:
+def _run_head(pod: Pod, port: int, command: Sequence[str]) -> int:
     launch.check_script(command[0])
     # A machine's own name often resolves to loopback, which other pods could not use.
     named = [ip for ip in network.resolve(pod.master) if ip in network.own_addresses() and not network.is_loopback(ip)]
@@ -66,7 +66,7 @@ def _lead(pod: Pod, port: int, command: Sequence[str]) -> int:
 
     def end_with_ray() -> None:
         keeper.process.wait()
-        if not finishing.is_set():  # Or a script that only sleeps would keep a dead cluster's pod for days.
+        if not finishing.is_set():  # Otherwise a script that only sleeps would keep a dead cluster's pod for days.
             log.error("Ray's head processes on %s died. Ray's gcs_server.out and raylet.out say why.", pod.name)
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -75,10 +75,10 @@ def _lead(pod: Pod, port: int, command: Sequence[str]) -> int:
         head = Head(address)
         _wait_for(
             lambda: len(head.nodes()) >= pod.count or None,
-            lambda: pod.absentees([node.name for node in head.nodes()]),
+            lambda: pod.describe_missing([node.name for node in head.nodes()]),
         )
         log.info("All %d nodes have joined.", pod.count)
-        # The cluster ends when we do, so we wait for the job even under RAY_NO_WAIT.
+        # The cluster ends with this process, so we wait for the job even under RAY_NO_WAIT.
         return launch.run_script(Cluster(address), command, mode="spmd-multinode", wait=True)
     finally:
         finishing.set()
@@ -87,13 +87,13 @@ def _lead(pod: Pod, port: int, command: Sequence[str]) -> int:
             time.sleep(4 * POLL_SECONDS)
 
 
-def _work(pod: Pod, port: int) -> int:
+def _run_worker(pod: Pod, port: int) -> int:
     num_gpus = number_from(["NUM_GPUS"])
 
     def reach_head() -> Head | None:
         with contextlib.suppress(Unreachable):
             for ip in network.resolve(pod.master):
-                if network.answers(ip, port, 2) and (head := Head(network.join_address(ip, port))).nodes():
+                if network.is_listening(ip, port, 2) and (head := Head(network.join_address(ip, port))).nodes():
                     return head
         return None
 
@@ -106,21 +106,21 @@ def _work(pod: Pod, port: int) -> int:
     try:
         keeper.address()
         log.info("%s has joined %s as a worker, from %s.", pod.name, head.address, ip)
-        while keeper.process.poll() is None and not _refuses(head):
+        while keeper.process.poll() is None and not _port_closed(head):
             time.sleep(POLL_SECONDS)
     except RelaxError:
-        if not _refuses(head):  # A short script can be over before we have heard that we joined.
+        if not _port_closed(head):  # A short script can end before this node has finished joining.
             raise
     finally:
         keeper.stop()
-    if network.answers(head.host, head.port):
+    if network.is_listening(head.host, head.port):
         raise RelaxError(f"Ray's processes on {pod.name} died while the head lives. Ray's raylet.out says why.")
     log.info("The head has ended, so this worker does.")
     return 0
 
 
-def _refuses(head: Head) -> bool:
-    """A closed port is final. Silence may be the network's, and the raylet gives that a minute by itself."""
+def _port_closed(head: Head) -> bool:
+    """Whether the head's port is closed. A timeout may be a network fault, which the raylet tolerates for a minute."""
     try:
         socket.create_connection((head.host, head.port), timeout=2).close()
     except OSError as error:

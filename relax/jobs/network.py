@@ -40,7 +40,7 @@ def is_loopback(host: str) -> bool:
 
 
 def resolve(host: str) -> list[str]:
-    """The host's addresses, IPv4 first; none if the name is not known (yet)."""
+    """The host's addresses, IPv4 first. The list is empty if the name does not resolve (yet)."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -48,7 +48,7 @@ def resolve(host: str) -> list[str]:
     return [str(entry[4][0]) for entry in sorted(found, key=lambda entry: entry[0] != socket.AF_INET)]
 
 
-def answers(host: str, port: int, seconds: float = 5) -> bool:
+def is_listening(host: str, port: int, seconds: float = 5) -> bool:
     try:
         socket.create_connection((host, port), timeout=seconds).close()
     except (OSError, UnicodeError):
@@ -62,7 +62,7 @@ def own_addresses() -> set[str]:
 
 
 def own_address_towards(ip: str) -> str:
-    """The address that `ip` would see us come from. Connecting a UDP socket sends nothing."""
+    """The source address of this machine's packets to `ip`. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((ip, GCS_PORT))
         return str(probe.getsockname()[0])

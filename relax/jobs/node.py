@@ -17,13 +17,13 @@ from relax.process import without_proxy
 KEEPER_MODULE = "relax.jobs.keeper"
 
 # A Unix socket's path holds 103 bytes on macOS, and Ray adds up to 64 to the folder that it is given.
-LONGEST_TEMP_BASE = 24
+MAX_TEMP_BASE_LENGTH = 24
 
 
 def temp_base() -> Path:
-    """The folder in which to make Ray's: RAY_TMPDIR or the system's, unless its path is too long for sockets."""
+    """The parent of Ray's temporary folder: RAY_TMPDIR or the system's default, or /tmp if too long for sockets."""
     base = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
-    if len(bytes(base)) > LONGEST_TEMP_BASE:
+    if len(bytes(base)) > MAX_TEMP_BASE_LENGTH:
         return Path("/tmp")
     base.mkdir(parents=True, exist_ok=True)
     return base
@@ -39,7 +39,7 @@ class NodeSpec:
     ip: str
     folder: str  # For the keeper's own files. It is removed at the end.
     parent_pid: int | None  # The node ends when this process does. None: it runs until told to stop.
-    head_address: str | None = None  # Of a worker.
+    head_address: str | None = None  # The head that a worker joins.
     port: int = 0
     dashboard_port: int | None = None
     temp_dir: str | None = None  # For Ray's files. None: its default.
@@ -48,7 +48,7 @@ class NodeSpec:
 
 
 def _python(folder: str) -> str:
-    """Ray starts workers through bash without quoting the interpreter, so an odd path goes through a link."""
+    """Ray starts workers through bash without quoting the interpreter, so a path that needs quotes is symlinked."""
     python = Path(sys.executable)
     if shlex.quote(sys.executable) == sys.executable or not python.is_relative_to(sys.prefix):
         return sys.executable
@@ -63,7 +63,7 @@ class Keeper:
         self.log = Path(spec.folder) / "node.log"
         environment = os.environ | without_proxy([spec.ip])
         environment |= {"PATH": processes.path_with_our_python(), "RAY_USAGE_STATS_ENABLED": "0"}
-        if spec.ip == "127.0.0.1" and spec.role == "head":  # Else Ray swaps it for a guess at the machine's address.
+        if spec.ip == "127.0.0.1" and spec.role == "head":  # Otherwise Ray replaces it with its guess at our address.
             environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         for name in ("RAY_ADDRESS", "RUNTIME_ENV_JSON", "RELAX_ENTRYPOINT_MODE", "RELAX_OWNER"):
             environment.pop(name, None)
@@ -80,10 +80,10 @@ class Keeper:
         self._messages = self.log.open("rb")  # Stays readable after the keeper has removed its folder.
 
     def address(self) -> str:
-        """The cluster's address."""
+        """Waits until the node is up, and returns the cluster's address."""
         assert self.process.stdout is not None
-        with self.process.stdout as answer, self._messages as messages:
-            if address := answer.readline().decode().strip():
+        with self.process.stdout as address_pipe, self._messages as messages:
+            if address := address_pipe.readline().decode().strip():
                 return address
             self.process.wait()
             lines = messages.read().decode(errors="replace").splitlines()

@@ -1,4 +1,4 @@
-"""What a scheduler's variables say about this pod and its fellows."""
+"""Reads this pod's role and the cluster's size from the scheduler's environment variables."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ from relax.jobs import network
 from relax.jobs.local import given_ip
 from relax.jobs.processes import number_from
 
-# Those that count pods come first: under PyTorchJob, WORLD_SIZE may count processes.
+# Variables that count pods come first: under PyTorchJob, WORLD_SIZE may count processes.
 COUNT_VARIABLES = ("PET_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES", "NNODES", "WORLD_SIZE")
 RANK_VARIABLES = ("PET_NODE_RANK", "SLURM_NODEID", "NODE_RANK")
 
@@ -32,7 +32,7 @@ class Pod:
         if count is None:
             raise UsageError("WORLD_SIZE is not set. On every pod, set it to the number of pods.")
         name = os.environ.get("POD_NAME", "").strip()
-        # RANK is the pod's under an older PyTorchJob, but elsewhere may be a process's, so a pod's name outranks it.
+        # RANK is the pod's rank under an older PyTorchJob, but elsewhere may be a process's. So POD_NAME overrides it.
         rank = number_from([*RANK_VARIABLES, *([] if name else ["RANK"])], highest=count - 1)
         return cls(master, name or socket.gethostname(), count, rank)
 
@@ -55,8 +55,8 @@ class Pod:
     def node_name(self) -> str:
         return self.name if self.rank is None else f"{self.name}-rank{self.rank}"
 
-    def absentees(self, joined: list[str]) -> str:
-        """Says who is missing, given the `node_name` of those that have joined."""
+    def describe_missing(self, joined: list[str]) -> str:
+        """Describes the missing nodes, given the `node_name` of each one that has joined."""
         text = f"{len(joined)} of {self.count} nodes have joined ({', '.join(sorted(joined))}); "
         text += f"{self.count - len(joined)} missing"
         ranks = [re.search(r"-rank(\d+)$", name) for name in joined]

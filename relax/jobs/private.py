@@ -1,4 +1,4 @@
-"""The cluster that a run starts for itself: on loopback, with its own token, and gone when the run is."""
+"""The cluster that a run starts for itself. It listens on loopback, has its own token, and ends with the run."""
 
 import contextlib
 import os
@@ -51,7 +51,7 @@ def private_cluster(num_gpus: int | None, meanwhile: Callable[[], object] | None
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         token_file = Path(folder, "auth_token")
-        auth.write_token(token_file, auth.new_token())
+        auth.write_new_token(token_file)
         collectives = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
         stack.enter_context(processes.variables(SETTINGS | collectives | {"RAY_AUTH_TOKEN_PATH": str(token_file)}))
         keeper = Keeper(NodeSpec("private", "127.0.0.1", folder, os.getpid(), temp_dir=folder, num_gpus=num_gpus))

@@ -24,7 +24,7 @@ def number_from(names: Iterable[str], lowest: int = 0, highest: int = 10**9) -> 
 
 
 def path_with_our_python(path: str | None = None) -> str:
-    """PATH, such that `python3`, `ray` and `relax` are ours even if their environment was never activated."""
+    """A PATH that finds this environment's `python3`, `ray` and `relax`, even if it was never activated."""
     return os.pathsep.join([str(Path(sys.executable).parent), path or os.environ.get("PATH", os.defpath)])
 
 
@@ -40,7 +40,7 @@ def exit_on_sigterm() -> None:
 
 
 def shell_status(code: int) -> int:
-    """Python reports death by a signal as a negative number."""
+    """Converts a return code to a shell's exit status. Python reports signal N as -N, and a shell as 128 + N."""
     return 128 - code if code < 0 else code
 
 
@@ -55,7 +55,7 @@ def set_variables(values: Mapping[str, str | None]) -> None:
 
 @contextlib.contextmanager
 def variables(values: Mapping[str, str | None]) -> Iterator[None]:
-    """`set_variables`, undone on the way out."""
+    """Sets environment variables as `set_variables` does, and restores them on exit."""
     before = {name: os.environ.get(name) for name in values}
     set_variables(values)
     try:
@@ -70,7 +70,7 @@ def has_ray_node() -> bool:
 
 
 def is_alive(process: psutil.Process) -> bool:
-    """A zombie counts as gone: in a container, nothing may ever collect it."""
+    """A zombie counts as dead, since a container may have no init process to reap it."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

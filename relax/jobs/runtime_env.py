@@ -25,7 +25,7 @@ LAUNCH_VARIABLE = "RELAX_LAUNCH_ID"
 
 FORWARDED = ("NCCL_*", "TORCH_NCCL_*", "GLOO_SOCKET_IFNAME", "HF_*", "RELAX_*", GRACE_VARIABLE)
 # These describe the submitting side, or are Ray's to set.
-KEPT_BACK = (
+NOT_FORWARDED = (
     "RELAX_ENTRYPOINT_MODE",
     "RELAX_FORWARD_ENV",
     "RELAX_ROOT",
@@ -48,19 +48,19 @@ NOT_UPLOADED = (
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Stricter about names than a recording is: withholding a variable is announced, and a leak is not."""
+    """Matches more names than a recording masks, since a withheld variable is reported and a leak would be silent."""
     return bool(_SECRET_NAME.search(name) and not _HARMLESS_NAME.search(name)) or masked_output(value) != value
 
 
 def forwarded_variables(named: Iterable[str] = (), *, quiet: bool = False) -> dict[str, str]:
-    """The variables of this shell that go with a job. Anyone who can list jobs reads them, so no secret does."""
+    """The variables to forward to a job. Secrets are left out, since anyone who can list jobs can read them."""
     patterns = [*FORWARDED, *named, *re.split(r"[\s,]+", os.environ.get("RELAX_FORWARD_ENV", ""))]
     if any("=" in pattern for pattern in patterns):
         raise UsageError("--env and RELAX_FORWARD_ENV take the names of exported variables, not NAME=VALUE.")
     chosen = {
         name: value
         for name, value in sorted(os.environ.items())
-        if name not in KEPT_BACK and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+        if name not in NOT_FORWARDED and any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
     }
     withheld = [name for name, value in chosen.items() if is_secret(name, value)]
     if withheld and not quiet:
@@ -85,7 +85,7 @@ def _environments_and_runs(root: Path) -> Iterator[str]:
         children[:] = [name for name in children if name not in (".git", "__pycache__")]
 
 
-def _given() -> dict[str, Any]:
+def _read_runtime_env_json() -> dict[str, Any]:
     try:
         given = json.loads(os.environ.get("RUNTIME_ENV_JSON", "").strip() or "{}")
     except json.JSONDecodeError as error:
@@ -98,9 +98,9 @@ def _given() -> dict[str, Any]:
 def build(
     nodes: Sequence[Node], *, local: bool, new_launch: bool, working_dir: str | None = None, named: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """RUNTIME_ENV_JSON, if it is set, with what this shell and these nodes add to it."""
+    """Returns RUNTIME_ENV_JSON, if set, plus the forwarded variables, the nodes' addresses and the working folder."""
     processes.number_from([GRACE_VARIABLE])  # Ray would only find it malformed when the job is being stopped.
-    runtime_env = _given()
+    runtime_env = _read_runtime_env_json()
     variables = runtime_env["env_vars"] = dict(runtime_env.get("env_vars", {}))
     continued = LAUNCH_VARIABLE in variables and not new_launch
     if not continued:
@@ -108,7 +108,7 @@ def build(
     variables |= forwarded_variables(named, quiet=continued and not named)
     variables.setdefault(GRACE_VARIABLE, "60")  # Ray's 3 s are too few to save a checkpoint in.
     variables["MASTER_ADDR"] = master_address(nodes)
-    # Ray fills in ${NAME} on the node, so what the node itself exempts stays exempt.
+    # Ray fills in ${NAME} on the node, so the node's own NO_PROXY entries are kept.
     exempt = ",".join([variables.get("no_proxy", ""), variables.get("NO_PROXY", ""), "${NO_PROXY}"])
     variables |= without_proxy([node.ip for node in nodes], also=exempt)
     if local:

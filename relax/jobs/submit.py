@@ -16,7 +16,7 @@ from relax.masking import masked_settings
 
 log = logging.getLogger(__name__)
 
-# In a job's metadata: the file that its log is being copied to.
+# The key in a job's metadata that names the file its log is being copied to.
 LOG_KEY = "relax_log"
 
 
@@ -27,15 +27,15 @@ def wants_to_wait() -> bool:
 def _without_secrets(command: Sequence[str], variables: dict[str, str]) -> str:
     """Ray writes the command line into the job's log, so a word that holds a secret moves to `variables`."""
     words = [shlex.quote(word) for word in command]
-    for place, shown in enumerate(masked_settings({"argv": list(command)})["argv"]):
-        if shown != command[place]:
+    for index, masked in enumerate(masked_settings({"argv": list(command)})["argv"]):
+        if masked != command[index]:
             # Encoded, since Ray would expand a $ in the value.
-            variables[f"RELAX_ARGUMENT_{place}"] = base64.b64encode(os.fsencode(command[place])).decode()
-            words[place] = f'"$(printf %s "$RELAX_ARGUMENT_{place}" | base64 -d)"'
+            variables[f"RELAX_ARGUMENT_{index}"] = base64.b64encode(os.fsencode(command[index])).decode()
+            words[index] = f'"$(printf %s "$RELAX_ARGUMENT_{index}" | base64 -d)"'
     return " ".join(words)
 
 
-def submit(
+def submit_job(
     cluster: Cluster,
     command: Sequence[str],
     *,
@@ -51,7 +51,7 @@ def submit(
     )
     entrypoint = _without_secrets(command, environment["env_vars"])
     if cluster.is_local and "working_dir" not in environment:
-        # Relative paths then mean what they mean here, and not wherever the cluster was started.
+        # Resolve relative paths from the current directory, not from where the cluster was started.
         entrypoint = f"cd {shlex.quote(str(Path.cwd()))} && {entrypoint}"
     cleanup.clean_if_needed(cluster)
 
@@ -65,11 +65,11 @@ def submit(
     try:
         log_file.announce(job_id, file)
         if not wait:
-            log_file.fill_in_background(cluster, job_id, file)
+            log_file.copy_in_background(cluster, job_id, file)
             return 0
-        job = log_file.fill(cluster, job_id, file, echo=sys.stdout.buffer)
+        job = log_file.copy_log(cluster, job_id, file, echo=sys.stdout.buffer)
     except (KeyboardInterrupt, BrokenPipeError):
-        log_file.fill_in_background(cluster, job_id, file)
+        log_file.copy_in_background(cluster, job_id, file)
         log.warning("The job goes on. To end it: relax stop --address %s %s", cluster.address, job_id)
         raise
     log.info("Job %s %s.%s", job_id, job.status.lower(), f" For the cause: relax triage {file}" if job.failed else "")

@@ -1,4 +1,4 @@
-"""Runs on the cluster, as a job of its own: removes what ended jobs of ours left, and prints what it found."""
+"""The cleanup job. It runs on the cluster, removes what ended Relax jobs left, and prints what it found."""
 
 import json
 import logging
@@ -13,9 +13,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from relax.jobs import ownership, processes
-from relax.jobs.cleanup import RESULT_PREFIX
 
-SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 Found = list[dict[str, Any]]
 
@@ -25,7 +24,7 @@ def _remove(kind: str, listing: Callable[[], list[str]], remove: Callable[[str],
     if not dry_run:
         for name in names:
             remove(name)
-        deadline = time.monotonic() + SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while (left := listing()) and time.monotonic() < deadline:
             time.sleep(0.2)
     return [
@@ -77,7 +76,7 @@ def processes_of_this_node(ended: set[str], dry_run: bool) -> Found:
 
 def processes_of_every_node(ended: set[str], dry_run: bool) -> Found:
     task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(processes_of_this_node)
-    answers = {
+    refs = {
         task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
             ended, dry_run
         ): node["NodeManagerAddress"]
@@ -85,10 +84,10 @@ def processes_of_every_node(ended: set[str], dry_run: bool) -> Found:
         if node["Alive"] and node["NodeID"] != ray.get_runtime_context().get_node_id()
     }
     found = processes_of_this_node(ended, dry_run)
-    deadline = time.monotonic() + SECONDS
-    for answer, ip in answers.items():
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    for ref, ip in refs.items():
         try:
-            found += ray.get(answer, timeout=max(deadline - time.monotonic(), 0.1))
+            found += ray.get(ref, timeout=max(deadline - time.monotonic(), 0.1))
         except ray.exceptions.RayError:
             found.append({"kind": "unchecked node", "name": ip, "job": None, "gone": False})
     # Nodes on one machine see the same processes.
@@ -102,7 +101,7 @@ def main(dry_run: bool, known_to_have_ended: list[str]) -> None:
     found = [
         entry for step in (serve_apps, placement_groups, processes_of_every_node) for entry in step(ended, dry_run)
     ]
-    print(f"\n{RESULT_PREFIX}{json.dumps(found)}", flush=True)
+    print(f"\n{ownership.RESULT_PREFIX}{json.dumps(found)}", flush=True)
     sys.exit(0 if dry_run or all(entry["gone"] for entry in found) else 1)
 
 

@@ -31,7 +31,7 @@ class Attempt:
     failure: Diagnosis | None = None
 
     def report(self) -> str:
-        """One line of JSON: the fields of `relax triage --json`, and where to look."""
+        """One line of JSON: the fields of `relax triage --json`, plus the attempt, job id, log path and step."""
         place = {"attempt": self.attempt, "job_id": self.job_id, "log": self.log, "step": self.step}
         return json.dumps(place | {"ok": self.failure is None} | (self.failure or Diagnosis("none")).as_dict())
 
@@ -64,7 +64,7 @@ class Validation:
         raise RelaxError(f"gave up after {len(history)} failed attempts in a row: {causes}.")
 
     def _prepare_retry(self, attempt: Attempt, failure: Diagnosis, repeated: bool) -> str | None:
-        """Returns why there is no point in another attempt, if there is none."""
+        """Runs the --fix command if needed. Returns the reason to give up, or None to try again."""
         # A transient cause gets one plain retry before the user's command is asked to change anything.
         if failure.retryable and not (repeated and self.fix):
             return None
@@ -77,11 +77,11 @@ class Validation:
     def _attempt(self, cluster: Cluster, number: int) -> Attempt:
         attempt = Attempt(number)
         with tempfile.TemporaryFile() as output:
-            # A trial's checkpoint is not worth waiting for.
+            # The grace period is short because a validation job's checkpoint is not worth waiting for.
             with processes.variables({"RAY_NO_WAIT": "1", GRACE_VARIABLE: "3"}):
                 launched = launch.Launch(cluster, self.command, "ray-job", output)
             try:
-                # A script may submit a job that prepares, and wait for it, before the one that trains.
+                # A script may submit a preparation job, and wait for it, before the training job.
                 for job in launched.new_jobs(self.stall_after):
                     if self._watch(cluster, job, launched.name, attempt):
                         break
@@ -95,12 +95,12 @@ class Validation:
         return attempt
 
     def _watch(self, cluster: Cluster, job: JobState, name: str, attempt: Attempt) -> bool:
-        """Fills in `attempt`. Returns False if the job ended well without reaching the step."""
+        """Fills in `attempt`. Returns False if the job succeeded without reaching the step."""
         attempt.job_id, attempt.step, attempt.failure = job.id, None, None
         attempt.log = job.metadata.get(LOG_KEY)
         if attempt.log is None:
             attempt.log = str(log_file.create(name))
-            log_file.fill_in_background(cluster, job.id, Path(attempt.log))
+            log_file.copy_in_background(cluster, job.id, Path(attempt.log))
         log.info("Attempt %d: watching job %s. Its log: %s", attempt.attempt, job.id, attempt.log)
         triager = Triager()
         progressed = time.monotonic()
@@ -115,7 +115,7 @@ class Validation:
                 return True
         job = cluster.job(job.id)
         if job.failed:
-            triager.feed(log_file.verdict(job))
+            triager.feed(log_file.failure_line(job))
             attempt.failure = triager.diagnosis(failed=True)
         elif job.status == "STOPPED":
             raise RelaxError(f"job {job.id} was stopped by someone else, so it is not submitted again.")
@@ -138,7 +138,7 @@ class Validation:
 
 @contextlib.contextmanager
 def _cluster(address: str | None) -> Iterator[Cluster]:
-    """The named cluster, else the one on this machine, else one that lasts as long as the validation."""
+    """Yields the named cluster, else the one on this machine, else a new one that is taken down afterwards."""
     started = False
     try:
         cluster = Cluster(address)

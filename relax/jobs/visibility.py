@@ -2,12 +2,13 @@
 
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from relax.errors import RelaxError, UsageError
 
-SECONDS = 180
+TIMEOUT = 180
 
 
 def refuse_transient_run_dir(run_dir: Path) -> None:
@@ -21,18 +22,16 @@ def refuse_transient_run_dir(run_dir: Path) -> None:
 
 
 def _inspector() -> Callable[[dict[str, str], str], list[str]]:
-    # Ray sends a nested function by value, so a node's answer does not depend on its being able to import Relax.
-    def inspect(readable: dict[str, str], witness: str) -> list[str]:
-        import time
-
+    # Ray sends a nested function by value, so this works on a node that cannot import Relax.
+    def inspect(readable: dict[str, str], marker: str) -> list[str]:
         problems = [
             f"cannot {'read' if Path(path).exists() else 'see'} {label} at {path}"
             for label, path in readable.items()
             if not os.access(path, os.R_OK)
         ]
-        run_dir = Path(witness).parent
+        run_dir = Path(marker).parent
         for _ in range(20):  # A network file system takes a moment to show another host's new file.
-            if run_dir.is_dir() and Path(witness) in run_dir.iterdir():
+            if run_dir.is_dir() and Path(marker) in run_dir.iterdir():
                 writable = os.access(run_dir, os.W_OK)
                 return problems if writable else [*problems, f"cannot write to the run directory at {run_dir}"]
             time.sleep(0.25)
@@ -55,20 +54,20 @@ def verify_paths(node_ids: Iterable[str], readable: dict[str, str], run_dir: Pat
         ips = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         inspect = ray.remote(num_cpus=0, max_calls=1)(_inspector())
         # A folder of the same name on a node's own disk is not shared, so look for a file that only we can have made.
-        witness = Path(run_dir).absolute() / f".visible-{secrets.token_hex(4)}"
-        witness.parent.mkdir(parents=True, exist_ok=True)
-        witness.touch()
+        marker = Path(run_dir).absolute() / f".visible-{secrets.token_hex(4)}"
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
         try:
-            answers = {}
+            refs = {}
             for node in others:
                 on_node = inspect.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-                answers[node] = on_node.remote(readable, str(witness))
-            for node, answer in answers.items():
+                refs[node] = on_node.remote(readable, str(marker))
+            for node, ref in refs.items():
                 try:
-                    problems += [f"node {ips[node]} {problem}" for problem in ray.get(answer, timeout=SECONDS)]
+                    problems += [f"node {ips[node]} {problem}" for problem in ray.get(ref, timeout=TIMEOUT)]
                 except ray.exceptions.GetTimeoutError:
-                    raise RelaxError(f"node {ips[node]} took over {SECONDS} s to look at the job's files.") from None
+                    raise RelaxError(f"node {ips[node]} took over {TIMEOUT} s to look at the job's files.") from None
         finally:
-            witness.unlink(missing_ok=True)
+            marker.unlink(missing_ok=True)
     if problems:
         raise UsageError(f"{'; '.join(problems)}. Put them on storage that every node mounts at the same path.")

@@ -3,7 +3,7 @@
 import codecs
 
 BLOCK = 1 << 20
-# Of a line longer than a block, this much of each end is kept.
+# A line longer than a block is cut down to this many bytes from each end.
 _END = 32 << 10
 
 
@@ -36,5 +36,5 @@ class Blocks:
         return block
 
     def rest(self) -> bytes:
-        """The unfinished last line, which stays collected."""
+        """Returns the unfinished last line, without removing it."""
         return bytes(self._buffer)

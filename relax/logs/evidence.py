@@ -1,16 +1,15 @@
-"""Keeps the findings that a job has not outlived, and picks the first cause among them."""
+"""Collects a log's findings, drops those that the job recovered from, and picks the root cause among the rest."""
 
 from relax.logs import signals
 from relax.logs.causes import CAUSES, UNKNOWN
-from relax.logs.findings import LONGEST_GAP, Finding, Weight, Writer, classify, classify_own
+from relax.logs.findings import MAX_GAP, Finding, Weight, Writer, Writers, classify, classify_relax_error
 from relax.logs.lines import Line
 from relax.logs.patterns import AnyOf, FirstOf
 from relax.logs.progress import step_in
 
 # An asynchronous job can finish a step or two after one of its parts has died.
 STEPS_TO_FORGET = 3
-_MOST_WRITERS = 512
-_PER_KIND = 3
+_MAX_PER_KIND = 3
 # Other writers' lines may come between those of one message or sample.
 _INTERLEAVED = 40
 # After a failure, Ray's CLI prints the last ten lines of the log again.
@@ -41,45 +40,44 @@ class Evidence:
         """`failed`, `succeeded` or `finished`, once the log has said so."""
         self._replay_end = 0
         self._findings: list[Finding] = []
-        self._writers: dict[str, Writer] = {}
+        self._writers = Writers()
 
     def read(self, line: Line, number: int) -> int:
-        """Takes in a line. Returns how many of the next lines matter, whatever words they have."""
+        """Reads one line. Returns how many of the following lines must be read even if they match no pattern."""
         step = healthy_step(line)
         if step is not None:
-            self._progress(step, line, number)
+            self._on_step(step, line, number)
             return 0
-        writer = self._writer(line)
-        quoted, since = writer.quote.read(line, number, writer.in_traceback)
+        writer = self._writers[line.writer]
+        quoted, since = writer.read_quote(line, number)
         if since is not None:
             self._findings = [f for f in self._findings if f.number < since or f.line.writer != line.writer]
-            writer.in_traceback, writer.last = False, None
         if quoted:
             return 0 if writer.quote.since is None else _INTERLEAVED
         finding = writer.read(line, number)
         event = _EVENT(line.body)
         if event == "failed":
-            finding = self._failed(writer, line, number)
+            finding = self._on_failure(writer, line, number)
         elif event and not (finding and finding.weight >= Weight.CASCADE):
-            self._passed(event)
+            self._on_event(event)
         if finding:
             self._keep(finding)
         if writer.in_traceback:
-            return LONGEST_GAP
+            return MAX_GAP
         if finding and finding.weight >= Weight.CASCADE:
             return _INTERLEAVED
         return 3 if finding or writer.handled else 0
 
     def forget(self) -> None:
-        """Drops everything: the job has outlived it."""
-        self._findings, self._writers, self.step, self.outcome = [], {}, None, ""
+        """Drops all evidence, because the job has restarted or made progress since."""
+        self._findings, self._writers, self.step, self.outcome = [], Writers(), None, ""
 
-    def first_cause(self, failed: bool) -> Finding | None:
-        """The finding that explains the rest, or None for a job that is well. `failed` says that it is not."""
+    def root_cause(self, failed: bool) -> Finding | None:
+        """Returns the finding that explains the others, or None for a healthy job. Set `failed` if it surely failed."""
         failed = failed or self.outcome == "failed"
         fresh = [f for f in self._findings if f.steps_after <= f.ends_driver and not f.withdrawn]
         if self.outcome in ("succeeded", "finished") and not failed:
-            least = Weight.GUESS if self.outcome == "finished" else Weight.SIGN + 1
+            least = Weight.GUESS if self.outcome == "finished" else Weight.DEFINITE + 1
             fresh = [f for f in fresh if f.weight >= least or (f.cause.name == "nan_loss" and f.weight >= Weight.WAIT)]
         if not failed and all(f.weight < Weight.WAIT for f in fresh):
             return None
@@ -88,8 +86,8 @@ class Evidence:
             fresh = [f for f in fresh if f.number <= death.number or f.ends_driver]
         best = max(filter(_can_explain, fresh), key=_rank, default=None)
         if best is None or best.weight < Weight.SYMPTOM or (best.weight == Weight.SYMPTOM and not best.raised):
-            # Nothing new explains it, so the job may have taken one more step after the blow.
-            older = (f for f in self._findings if f.weight == Weight.SIGN and f.steps_after == 1)
+            # No recent finding explains the failure. The job may have finished one more step after the real cause.
+            older = (f for f in self._findings if f.weight == Weight.DEFINITE and f.steps_after == 1)
             best = next((f for f in older if not f.cause.often_benign), best)
         if best is None or best.weight == Weight.CASCADE:
             older = (f for f in self._findings if f.weight >= Weight.GUESS and f.steps_after)
@@ -97,19 +95,12 @@ class Evidence:
         if best is None:
             return None
         # Ray reports a lost node or a kill for memory only after the survivors have noticed it.
-        best = next((f for f in fresh if f.weight == Weight.SIGN and best.cause.name in f.cause.explains), best)
+        best = next((f for f in fresh if f.weight == Weight.DEFINITE and best.cause.name in f.cause.explains), best)
         return next((f for f in fresh if f.number < best.number and _leads_to(f, best)), best)
 
-    def _writer(self, line: Line) -> Writer:
-        if line.writer not in self._writers:
-            if len(self._writers) >= _MOST_WRITERS:
-                del self._writers[next(iter(self._writers))]
-            self._writers[line.writer] = Writer()
-        return self._writers[line.writer]
-
-    def _progress(self, step: int, line: Line, number: int) -> None:
+    def _on_step(self, step: int, line: Line, number: int) -> None:
         self._writers.pop(line.writer, None)
-        self._writer(line).recent.append(line.text)
+        self._writers[line.writer].recent.append(line.text)
         if step == self.step or (self.outcome == "failed" and number <= self._replay_end):
             return
         if self.outcome == "failed":
@@ -119,54 +110,55 @@ class Evidence:
             finding.steps_after += 1
         self._findings = [f for f in self._findings if f.steps_after < STEPS_TO_FORGET]
 
-    def _failed(self, writer: Writer, line: Line, number: int) -> Finding:
+    def _on_failure(self, writer: Writer, line: Line, number: int) -> Finding:
         own = line.body.startswith("relax: error: ")
         self.outcome, self._replay_end = "failed", number + (0 if own else _REPLAYED)
-        found = classify_own(line.body.removeprefix("relax: error: ")) if own else classify(line.body)
+        found = classify_relax_error(line.body.removeprefix("relax: error: ")) if own else classify(line.body)
         cause, weight = found or (UNKNOWN, Weight.CASCADE)
         writer.last = Finding(cause, max(weight, Weight.CASCADE), line, number, line.actor, list(writer.recent))
         writer.last.ends_driver = writer.last.raised = own
         writer.lines_after, writer.handled = 0, False
         return writer.last
 
-    def _passed(self, event: str) -> None:
+    def _on_event(self, event: str) -> None:
         if event == "started":
             self.forget()
         elif event == "moved on":
-            self._findings = [f for f in self._findings if not _is_wait_for_a_start(f)]
+            self._findings = [f for f in self._findings if not _is_startup_wait(f)]
         elif self.outcome != "failed":
             self.outcome = event
 
     def _keep(self, finding: Finding) -> None:
         self._findings = [f for f in self._findings if not f.withdrawn]
         kind = (finding.cause, finding.weight, finding.raised, finding.ends_driver, 0)
-        if sum((f.cause, f.weight, f.raised, f.ends_driver, f.steps_after) == kind for f in self._findings) < _PER_KIND:
+        similar = sum((f.cause, f.weight, f.raised, f.ends_driver, f.steps_after) == kind for f in self._findings)
+        if similar < _MAX_PER_KIND:
             self._findings.append(finding)
 
 
-def _is_wait_for_a_start(finding: Finding) -> bool:
+def _is_startup_wait(finding: Finding) -> bool:
     return finding.cause.name in ("insufficient_resources", "unreachable_address") and not finding.raised
 
 
 def _can_explain(finding: Finding) -> bool:
-    return finding.weight != Weight.OMEN or finding.raised or "unknown" in finding.cause.explains
+    return finding.weight != Weight.WARNING or finding.raised or "unknown" in finding.cause.explains
 
 
 def _rank(finding: Finding) -> tuple[int, bool, int]:
-    """The weightiest first, and then the earliest. Of the aftermath, an exception says the most."""
+    """Prefers the highest weight, then the earliest line. Among CASCADE findings, it prefers an exception."""
     return finding.weight, finding.raised and finding.weight == Weight.CASCADE, -finding.number
 
 
 def _leads_to(earlier: Finding, later: Finding) -> bool:
-    # In one process, a crash or a failing clean-up comes of what was raised first.
+    # Within one process, a crash or a failed clean-up is a result of the exception that was raised first.
     raised_there = earlier.raised and earlier.weight >= Weight.SYMPTOM and earlier.line.writer == later.line.writer
     if raised_there and later.cause.name in ("native_crash", "user_code_error"):
         return True
-    if earlier.weight == Weight.REMARK or earlier.cause is UNKNOWN:
+    if earlier.weight == Weight.MINOR or earlier.cause is UNKNOWN:
         return False
     if later.cause is UNKNOWN:
-        # An exception with a message of its own is no bare death.
+        # `unknown` in `explains` covers a crash with no message, not an exception that has its own.
         return later.weight <= Weight.CASCADE and _can_explain(earlier)
-    if earlier.weight == Weight.OMEN and "unknown" not in earlier.cause.explains:
+    if earlier.weight == Weight.WARNING and "unknown" not in earlier.cause.explains:
         return False
     return later.cause is earlier.cause or later.cause.name in earlier.cause.explains

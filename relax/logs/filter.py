@@ -1,4 +1,4 @@
-"""Chooses the lines of a log that are worth a person's time. Noise goes; an error never does."""
+"""Filters the noise out of a log. Errors are never dropped as noise."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from relax.logs import quotes, skim
 from relax.logs.blocks import Blocks
-from relax.logs.findings import Weight, Writer, is_innocent
+from relax.logs.findings import Weight, Writers, is_harmless
 from relax.logs.lines import Line, parse_all
 from relax.logs.patterns import AnyOf
 from relax.logs.progress import step_in
@@ -19,7 +19,7 @@ _NOISE = AnyOf(
     """
 )
 _SAMPLE = AnyOf(r"First rollout sample:|Finish rollout:|Rollout samples:|\bSample \d.{60}")
-# Wider than what triage believes: here, showing a line too many costs little.
+# This matches more than triage's patterns do, since showing an extra line costs little.
 _ERROR = AnyOf(
     r"""
     \b(?:errors?|exceptions?|traceback|fatal|failed|failure|aborted|panicked)\b(?:[^_/]|$)|out of memory
@@ -27,8 +27,7 @@ _ERROR = AnyOf(
     """
 )
 _BAR = re.compile(r"\d%\||\d(?:it|B| examples)? \[\d\d:\d\d|\d% Completed")
-_MOST_WRITERS = 512
-_MOST_HELD = 400
+_MAX_HELD = 400
 
 
 @dataclass(frozen=True)
@@ -39,18 +38,18 @@ class View:
     progress: bool = False
     grep: list[re.Pattern[str]] = field(default_factory=list)
     keep: list[re.Pattern[str]] = field(default_factory=list)
-    """Lines to show besides, noise or not."""
+    """Extra lines to show, even if they are noise."""
     drop: list[re.Pattern[str]] = field(default_factory=list)
-    """More noise."""
+    """Extra lines to treat as noise."""
 
 
 class Filter:
     def __init__(self, view: View) -> None:
         self._view = view
-        self._writers: dict[str, Writer] = {}
+        self._writers = Writers()
         self._held: dict[str, list[str]] = {}
         self._number = 0
-        self._alert_until = 0  # Up to this line, even noise is read: it ends an open message or sample.
+        self._parse_until = 0  # Up to this line, noise is parsed too, since it can end an open message or sample.
 
     def read(self, raw: bytes) -> Iterator[str]:
         """What to print for one line of the log."""
@@ -68,8 +67,8 @@ class Filter:
         self._held.clear()
 
     def _is_plain_noise(self, raw: bytes) -> bool:
-        """Most lines are, and taking them apart would cost ten times as much as this."""
-        if self._view.grep or self._view.keep or self._number <= self._alert_until or b"\r" in raw[:-1]:
+        """A fast check on the raw bytes. Most lines are noise, and parsing them would cost ten times as much."""
+        if self._view.grep or self._view.keep or self._number <= self._parse_until or b"\r" in raw[:-1]:
             return False
         return _NOISE.find(raw) >= 0 and _ERROR.find(raw) < 0 and skim.next_notable(raw, 0) < 0
 
@@ -77,10 +76,10 @@ class Filter:
         view = self._view
         step = step_in(line) is not None
         sample = _SAMPLE(line.body) and quotes.starts_quote(line)
-        error, quoted = self._judge(line, step)
+        error, quoted = self._classify(line, step)
         writer = self._writers[line.writer]
         if writer.quote.since is not None or (writer.last and writer.last.raised):
-            self._alert_until = self._number + 40
+            self._parse_until = self._number + 40
         if line.writer in self._held and not (quoted and writer.quote.since is not None):
             yield from self._held.pop(line.writer)
         wanted = any(pattern.search(line.text) for pattern in (*view.grep, *view.keep))
@@ -92,41 +91,36 @@ class Filter:
         if shown:
             yield line.text
         elif view.errors and error and writer.quote.since not in (None, self._number):
-            # It seems to be a model's words. It is printed after all unless the sample turns out to have an end.
+            # This looks like model output, so hold it back. It is printed later unless the sample's end marker appears.
             held = self._held.setdefault(line.writer, [])
-            held += [line.text][: _MOST_HELD - len(held)]
+            held += [line.text][: _MAX_HELD - len(held)]
 
-    def _judge(self, line: Line, step: bool) -> tuple[bool, bool]:
+    def _classify(self, line: Line, step: bool) -> tuple[bool, bool]:
         """Whether the line is part of an error, and whether it is quoted."""
         if step:
             self._writers.pop(line.writer, None)
-        if line.writer not in self._writers:
-            if len(self._writers) >= _MOST_WRITERS:
-                del self._writers[next(iter(self._writers))]
-            self._writers[line.writer] = Writer()
         writer = self._writers[line.writer]
-        quoted, since = writer.quote.read(line, self._number, writer.in_traceback)
+        quoted, since = writer.read_quote(line, self._number)
         if since is not None:
             self._held.pop(line.writer, None)
-            writer.in_traceback, writer.last = False, None
             return False, True
         if quoted:
             return _ERROR(line.body), True
         finding = writer.read(line, self._number)
-        if writer.in_traceback or (finding and finding.weight > Weight.REMARK):
+        if writer.in_traceback or (finding and finding.weight > Weight.MINOR):
             return True, False
         if _NOISE(line.body) or _BAR.search(line.body):
             writer.last = None
-        if is_innocent(line) or step:
+        if is_harmless(line.body) or step:
             return False, False
-        goes_on = writer.last is not None and writer.last.raised
-        return goes_on or line.level == "error" or _ERROR(line.body), False
+        continues_exception = writer.last is not None and writer.last.raised
+        return continues_exception or line.level == "error" or _ERROR(line.body), False
 
 
 def filtered(chunks: Iterable[bytes], view: View) -> Iterator[list[str]]:
     """The lines to print, in a list for each chunk, so that a live log can be shown as it comes."""
-    blocks, chooser = Blocks(), Filter(view)
+    blocks, line_filter = Blocks(), Filter(view)
     for chunk in chunks:
         blocks.add(chunk)
-        yield [text for raw in blocks.take().split(b"\n") if raw for text in chooser.read(raw)]
-    yield [*chooser.read(blocks.rest()), *chooser.finish()]
+        yield [text for raw in blocks.take().split(b"\n") if raw for text in line_filter.read(raw)]
+    yield [*line_filter.read(blocks.rest()), *line_filter.finish()]

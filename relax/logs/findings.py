@@ -1,4 +1,4 @@
-"""Turns lines into findings: joins each writer's tracebacks, and weighs what they and other lines say."""
+"""Turns lines into findings: reassembles each process's tracebacks, and classifies them and other messages."""
 
 import re
 from collections import deque
@@ -13,15 +13,15 @@ from relax.logs.quotes import Quote
 
 
 class Weight(IntEnum):
-    """How much a finding says about the cause. Those from WAIT up also show that the job is not well."""
+    """How strongly a finding points to the cause. WAIT and above also show that the job is unhealthy."""
 
-    REMARK = 0  # An error that nothing shows to be fatal.
-    OMEN = 1
-    WAIT = 2
-    CASCADE = 3
-    SYMPTOM = 4
-    GUESS = 5
-    SIGN = 6
+    MINOR = 0  # An error with no evidence that it is fatal.
+    WARNING = 1  # A problem that the job can survive.
+    WAIT = 2  # A message that a stuck job repeats.
+    CASCADE = 3  # A consequence of a failure elsewhere.
+    SYMPTOM = 4  # A failure that several causes can produce.
+    GUESS = 5  # The cause is inferred, such as from an exception's type and frames.
+    DEFINITE = 6  # The message states the cause.
 
 
 @dataclass
@@ -40,26 +40,24 @@ class Finding:
     steps_after: int = 0
 
 
-_MATCH = FirstOf(
-    ((cause, weight), getattr(cause, group))
-    for group, weight in (
-        ("signs", Weight.SIGN),
-        ("symptoms", Weight.SYMPTOM),
-        ("waits", Weight.WAIT),
-        ("omens", Weight.OMEN),
-    )
-    for cause in CAUSES.values()
-)
+# The patterns that classify a message by its text alone, in order of precedence.
+MESSAGE_PATTERNS = [
+    *(((cause, Weight.DEFINITE), cause.definite) for cause in CAUSES.values()),
+    *(((cause, Weight.SYMPTOM), cause.symptoms) for cause in CAUSES.values()),
+    *(((cause, Weight.WAIT), cause.waits) for cause in CAUSES.values()),
+    *(((cause, Weight.WARNING), cause.warnings) for cause in CAUSES.values()),
+]
+_MATCH = FirstOf(MESSAGE_PATTERNS)
 _GUESS = FirstOf((cause, cause.guesses) for cause in CAUSES.values())
-_WORDS = FirstOf((cause, cause.words) for cause in CAUSES.values())
-_OWN = FirstOf((cause, cause.own) for cause in CAUSES.values())
+_KEYWORDS = FirstOf((cause, cause.keywords) for cause in CAUSES.values())
+_RELAX_ERROR = FirstOf((cause, cause.own) for cause in CAUSES.values())
 _CASCADE = AnyOf(signals.CASCADE)
-_INNOCENT = AnyOf(signals.INLINE_REWARDS, signals.DUMP)
 _SURVIVED = AnyOf(signals.SURVIVED)
 _GAVE_UP = AnyOf(signals.GAVE_UP)
-_ALARMED = AnyOf(signals.ALARMED)
+_ALARMING = AnyOf(signals.ALARMING)
 _IGNORED = AnyOf(signals.IGNORED)
 _RAY_REPORT = AnyOf(signals.RAY_REPORT)
+is_harmless = AnyOf(signals.HARMLESS, signals.DUMP)
 
 TRACEBACK = re.compile(r"Traceback \(most recent call last\)|\bray::[\w.:<>]+\(\) \(pid=")
 FRAME = re.compile(r'\s*File "[^"]+", line \d+')
@@ -73,36 +71,37 @@ _INNER = re.compile(r"(?<=: )[\w.]*(?:Error|Exception): ")
 _FLAG = re.compile(r"(?<![\w-])--[a-z]")
 _MAIN = re.compile(r"in (?:<module>|_run_module_as_main)$")
 _LAST_ATTEMPT = re.compile(r"(?:attempt|retry|try) (\d+) ?(?:/|of) ?\1\b", re.IGNORECASE)
-# Ray lists what may have killed a worker. The list is the same whatever did.
-_SPECULATION = re.compile(r"(?:There are some potential root causes|Some common causes include).*")
+# Ray lists what may have killed a worker. The list is always the same, so it is no evidence.
+_POSSIBLE_CAUSES = re.compile(r"(?:There are some potential root causes|Some common causes include).*")
 
 _BEFORE, _AFTER = 10, 8
 # How many lines of other writers may come between two of one traceback.
-LONGEST_GAP = 200
+MAX_GAP = 200
+_MAX_WRITERS = 512
 
 
 def classify(text: str) -> tuple[Cause, Weight] | None:
-    """What a message says by its words alone."""
-    return _MATCH(_SPECULATION.sub("", text)) or ((UNKNOWN, Weight.CASCADE) if _CASCADE(text) else None)
+    """Classifies a message by its text alone."""
+    return _MATCH(_POSSIBLE_CAUSES.sub("", text)) or ((UNKNOWN, Weight.CASCADE) if _CASCADE(text) else None)
 
 
 def classify_exception(message: str, frames: list[str]) -> tuple[Cause, Weight]:
-    """What an exception says by its words or, failing those, by its type and the place that raised it."""
+    """Classifies an exception by its message or, failing that, by its type and the frames that raised it."""
     found = classify(message)
     if found and found[1] >= Weight.CASCADE:
         return found
     place = f"{message.replace('@', ' ')} @ {' '.join(frames[-1:])} @ {' '.join(frames[:-1])}"
-    guess = found[0] if found else _GUESS(place) or _WORDS(message)
+    guess = found[0] if found else _GUESS(place) or _KEYWORDS(message)
     return (guess, Weight.GUESS) if guess else (UNKNOWN, Weight.SYMPTOM)
 
 
-def classify_own(message: str) -> tuple[Cause, Weight]:
-    """What the message after `relax: error:` says."""
+def classify_relax_error(message: str) -> tuple[Cause, Weight]:
+    """Classifies the message after `relax: error:`."""
     found = classify(message)
     if found and found[1] >= Weight.SYMPTOM:
         return found
-    if cause := _OWN(message):
-        # A death or a stall is what the driver saw. The actor may have said why.
+    if cause := _RELAX_ERROR(message):
+        # A crash or a stall is only the symptom that the driver saw. The actor may have logged the cause.
         return cause, Weight.SYMPTOM if cause.name in ("native_crash", "stalled") else Weight.GUESS
     if inner := _INNER.search(message):
         cause, weight = classify_exception(message[inner.start() :], [])
@@ -110,10 +109,6 @@ def classify_own(message: str) -> tuple[Cause, Weight]:
     if _FLAG.search(message) and not re.search("failed|dropped|halted|used up", message):
         return CAUSES["bad_config"], Weight.GUESS
     return UNKNOWN, Weight.SYMPTOM
-
-
-def is_innocent(line: Line) -> bool:
-    return _INNOCENT(line.body)
 
 
 @dataclass
@@ -126,14 +121,14 @@ class Writer:
     statement: tuple[Line, int] | None = None
     """The `assert` in the innermost frame, and its line number."""
     header: Finding | None = None
-    """Stands in for the exception until that comes, since the log may end first."""
+    """The finding for the traceback's first line. It stands in for the exception, since the log may end first."""
     in_traceback: bool = False
     remote: str | None = None
     """The actor that the traceback came from, if Ray passed it on."""
     handled: bool = False
-    """Whether the writer has said that it outlives the traceback that comes next."""
-    excused: Cause | None = None
-    """The cause that it named when it said so."""
+    """Whether the process has said that it recovers from the next traceback, as in "retrying"."""
+    handled_cause: Cause | None = None
+    """The cause that the process named in that message."""
     ignored: bool = False
     uncaught: bool = False
     last: Finding | None = None
@@ -141,8 +136,15 @@ class Writer:
     lines_after: int = 0
     number: int = 0
 
+    def read_quote(self, line: Line, number: int) -> tuple[bool, int | None]:
+        """Calls `Quote.read`, and drops the open traceback or message if it turns out to have been quoted."""
+        quoted, since = self.quote.read(line, number, self.in_traceback)
+        if since is not None:
+            self.in_traceback, self.last = False, None
+        return quoted, since
+
     def read(self, line: Line, number: int) -> Finding | None:
-        if number - self.number > LONGEST_GAP:
+        if number - self.number > MAX_GAP:
             self.in_traceback = self.handled = self.ignored = False
             self.last = None
         elif number - self.number > 3 and not self.in_traceback:
@@ -195,7 +197,7 @@ class Writer:
         self.in_traceback, self.last = True, None
         self.frames.clear()
         self._withdraw_header()
-        self.header = self._finding(line, number, UNKNOWN, self._lessened(Weight.CASCADE))
+        self.header = self._finding(line, number, UNKNOWN, self._downgraded(Weight.CASCADE))
         return self.header
 
     def _withdraw_header(self) -> None:
@@ -208,17 +210,22 @@ class Writer:
         self.in_traceback = False
         self._withdraw_header()
         if _STOPPED.match(message):
-            return self._finding(line, number, UNKNOWN, Weight.REMARK)
+            return self._finding(line, number, UNKNOWN, Weight.MINOR)
         statement = self.statement if traced and message.rstrip(":") == "AssertionError" else None
         if statement:
-            # A bare assertion says nothing, so its code stands for its message.
+            # A bare assertion has no message, so its source line is used instead.
             message = f"AssertionError: {statement[0].body.strip()}"
         cause, weight = classify_exception(message, frames)
         if line.level in ("info", "warning") or (not traced and self._says_it_survives(line)):
-            self.handled, self.excused = True, cause
-        # A remark such as "skipping" that happens to come first does not excuse a full disk.
-        grave = weight == Weight.SIGN and not cause.often_benign and cause is not self.excused and not self.ignored
-        finding = self._finding(line, number, cause, weight if grave else self._lessened(weight))
+            self.handled, self.handled_cause = True, cause
+        # An unrelated "skipping" on an earlier line must not downgrade a definite cause, such as a full disk.
+        severe = (
+            weight == Weight.DEFINITE
+            and not cause.often_benign
+            and cause is not self.handled_cause
+            and not self.ignored
+        )
+        finding = self._finding(line, number, cause, weight if severe else self._downgraded(weight))
         finding.line, finding.number = statement or (line, number)
         finding.actor, finding.raised = self.remote or line.actor, True
         finding.ends_driver = traced and line.actor is None and finding.weight >= Weight.CASCADE
@@ -243,19 +250,19 @@ class Writer:
         inherited = self.handled and last is not None
         announces = survives and "Warning: " not in body and (line.actor is not None or line.level == "warning")
         self.handled = inherited or announces
-        if is_innocent(line):
+        if is_harmless(body):
             self.ignored = self.ignored or (line.logged and body.endswith(":"))
             return None
         found = classify(body)
-        self.excused = found[0] if found else None
+        self.handled_cause = found[0] if found else None
         if found is None:
-            return self._finding(line, number, UNKNOWN, Weight.REMARK) if line.level == "error" else None
+            return self._finding(line, number, UNKNOWN, Weight.MINOR) if line.level == "error" else None
         cause, weight = found
         mild = (line.level in ("info", "warning") or survives) and not _RAY_REPORT(body)
-        if cause.often_benign and weight == Weight.SIGN and not (last and last.raised):
-            weight, mild = Weight.SYMPTOM, mild or not (line.level == "error" or _ALARMED(body))
+        if cause.often_benign and weight == Weight.DEFINITE and not (last and last.raised):
+            weight, mild = Weight.SYMPTOM, mild or not (line.level == "error" or _ALARMING(body))
         if weight > Weight.WAIT and (mild or inherited or (last and last.line.level == "warning" and body[0] == " ")):
-            weight = Weight.OMEN if cause is not UNKNOWN else Weight.REMARK
+            weight = Weight.WARNING if cause is not UNKNOWN else Weight.MINOR
         if last and last.weight >= Weight.CASCADE:
             return self._refine(last, line, number, cause, weight)
         return self._finding(line, number, cause, weight)
@@ -263,8 +270,10 @@ class Writer:
     def _refine(self, last: Finding, line: Line, number: int, cause: Cause, weight: Weight) -> Finding | None:
         """A later line of a message can say more than its first, as NCCL's `Last error:` does."""
         order = list(CAUSES)
-        sharper = weight == last.weight == Weight.SIGN and order.index(cause.name) < order.index(last.cause.name)
-        if sharper and last.cause.name in cause.explains:
+        more_specific = weight == last.weight == Weight.DEFINITE and order.index(cause.name) < order.index(
+            last.cause.name
+        )
+        if more_specific and last.cause.name in cause.explains:
             last.cause, last.line, last.number = cause, line, number
             return None
         finding = self._finding(line, number, cause, weight)
@@ -274,12 +283,21 @@ class Writer:
     def _says_it_survives(self, line: Line) -> bool:
         return _SURVIVED(line.body) and not (_GAVE_UP(line.body) or _LAST_ATTEMPT.search(line.body))
 
-    def _lessened(self, weight: Weight) -> Weight:
+    def _downgraded(self, weight: Weight) -> Weight:
         if self.ignored:
-            return Weight.REMARK
+            return Weight.MINOR
         if self.handled and not self.uncaught:
-            return Weight.OMEN if weight > Weight.CASCADE else Weight.REMARK
+            return Weight.WARNING if weight > Weight.CASCADE else Weight.MINOR
         return weight
 
     def _finding(self, line: Line, number: int, cause: Cause, weight: Weight) -> Finding:
         return Finding(cause, weight, line, number, line.actor, [*self.recent, line.text])
+
+
+class Writers(dict[str, Writer]):
+    """Creates a Writer for each process on first use. When full, it drops the oldest."""
+
+    def __missing__(self, name: str) -> Writer:
+        if len(self) >= _MAX_WRITERS:
+            del self[next(iter(self))]
+        return self.setdefault(name, Writer())

@@ -1,9 +1,9 @@
-"""Takes a line apart: who wrote it, at what level, and what it says."""
+"""Parses a log line into the process that wrote it, its level and its message."""
 
 import re
 from typing import NamedTuple
 
-_LONGEST = 8192
+_MAX_LENGTH = 8192
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Nearly all control codes are these, and this is far quicker.
 _CONTROL = re.compile(
@@ -55,13 +55,16 @@ class Line(NamedTuple):
     body: str
     """What is left after the prefixes and the header, with its indentation."""
     repeated: bool
-    """Whether this is Ray's summary of like lines, which comes seconds after they were written."""
+    """Whether this is Ray's summary of duplicate lines, which comes seconds after they were written."""
+
+
+def shorten(text: str, limit: int) -> str:
+    """Cuts out the middle of a text that is longer than `limit`."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 
 def parse(text: str) -> Line:
-    if len(text) > _LONGEST:
-        text = f"{text[: _LONGEST // 2]} [...] {text[-_LONGEST // 2 :]}"
-    text = body = _plain(text).rstrip()
+    text = body = _strip_control_codes(shorten(text, _MAX_LENGTH)).rstrip()
     repeat = _REPEAT.search(text) if "across cluster]" in text else None
     if repeat:
         body = text[: repeat.start()]
@@ -82,14 +85,14 @@ def parse(text: str) -> Line:
 
 
 def parse_all(raw: bytes, whole: bool = False) -> list[Line]:
-    """The lines in `raw`, which carriage returns divide. Long ones lose their middle, unless `whole` is set."""
+    """Splits `raw` at carriage returns and parses each part. Long parts are shortened, unless `whole` is set."""
     lines: list[Line] = []
     for part in raw.decode(errors="replace").rstrip("\r\n").split("\r"):
         if lines and not part:
             continue
         line = parse(part)
-        if whole and len(part) > _LONGEST:
-            line = line._replace(text=_plain(part))
+        if whole and len(part) > _MAX_LENGTH:
+            line = line._replace(text=_strip_control_codes(part))
         if lines and lines[0].actor and not line.writer:
             # Ray's prefix stands before the first part only.
             first = lines[0]
@@ -98,7 +101,7 @@ def parse_all(raw: bytes, whole: bool = False) -> list[Line]:
     return lines
 
 
-def _plain(text: str) -> str:
+def _strip_control_codes(text: str) -> str:
     text = _COLOUR.sub("", text)
     return text if text.isprintable() and "[0m" not in text else _CONTROL.sub("", text)
 

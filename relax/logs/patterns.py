@@ -8,8 +8,8 @@ import re2
 Key = TypeVar("Key")
 
 
-def listed(text: str) -> list[str]:
-    """The patterns in a text that has one a line."""
+def split_patterns(text: str) -> list[str]:
+    """Splits a text that has one pattern per line."""
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
@@ -24,10 +24,10 @@ def _options() -> re2.Options:
 
 
 class AnyOf:
-    """Alternatives, matched in any letter case. `^` and `$` match at the ends of each line."""
+    """Matches any of several patterns, case-insensitively. `^` and `$` match at the ends of each line."""
 
     def __init__(self, *texts: str) -> None:
-        self.patterns = [pattern for text in texts for pattern in listed(text)]
+        self.patterns = [pattern for text in texts for pattern in split_patterns(text)]
         self._search = re2.compile(_joined(self.patterns), _options()).search
 
     def __call__(self, text: str) -> bool:
@@ -46,7 +46,7 @@ class FirstOf(Generic[Key]):
         self._keys: list[Key] = []
         self._set = re2.Set.SearchSet(_options())
         for key, text in entries:
-            if patterns := listed(text):
+            if patterns := split_patterns(text):
                 self._set.Add(_joined(patterns))
                 self._keys.append(key)
         self._set.Compile()

@@ -5,7 +5,7 @@ import re
 from relax.logs.lines import Line
 from relax.logs.quotes import starts_quote
 
-# Every line that `step_in` accepts matches this, so that a search can pass over the others.
+# Every line that `step_in` accepts matches this, so that a search can skip the others.
 CANDIDATE = r"""(?:step|iteration)['"]?[ \t:=]+\d"""
 
 _LEADING = re.compile(r"\W{0,40}(?:(?:step|iteration)[ \t:=]+|[Gg]lobal[ _]step[ :=]+|Step (?=\d+ ?/ ?\d))(\d{1,12})\b")

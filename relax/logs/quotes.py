@@ -27,13 +27,13 @@ _ANY = AnyOf(SAMPLE, _LOOSE, _JSON, OPENERS)
 _DUMP = AnyOf(signals.DUMP)
 _REPORT = re.compile(r"(?:Error|Exception)\b|\bfailed\b|\bretrying\b|\bFile \"", re.IGNORECASE)
 _SAMPLE_FAILED = re.compile(r"\bsample ?#?\d+:? (?:\w+ )?(?:failed|raised|crashed|timed out|error:)", re.IGNORECASE)
-# What only a real process prints. It is believed even where a sample has no visible end.
+# Only a real process prints these, so they count as the job's own output even inside a sample with no end marker.
 _REAL = re.compile(
     r"""ray::\w|^ray\.exceptions\.|^relax: error|^Job '\S+' |^Error executing job|^\*\*\* SIG|^Fatal Python error"""
     r"""|^terminate called|^Killed$|^\S+: line \d+: +\d+ |^(?:srun|slurmstepd): """
     r"""|^\s*File "/(?!tmp/(?!ray/)|sandbox|testbed|home/(?:user|sandbox)/)[^"]+", line"""
 )
-_LONGEST = 400
+_MAX_LINES = 400
 
 
 def starts_quote(line: Line) -> bool:
@@ -46,17 +46,17 @@ def starts_quote(line: Line) -> bool:
 
 
 class Quote:
-    """Follows the lines of one writer in and out of quoted text."""
+    """Tracks whether one process's output is inside quoted text."""
 
     def __init__(self) -> None:
         self.since: int | None = None
         """The number of the line that opened the quotation, while one is open."""
-        self._believed = False
+        self._in_real_output = False
 
     def read(self, line: Line, number: int, in_traceback: bool) -> tuple[bool, int | None]:
-        """Whether the line is quoted and, if it proves that earlier lines were, the number of the first."""
+        """Returns whether the line is quoted. If it closes a quotation, also returns the line number that opened it."""
         body = line.body
-        if self.since is not None and (line.logged or number - self.since > _LONGEST):
+        if self.since is not None and (line.logged or number - self.since > _MAX_LINES):
             self.since = None
         if in_traceback and not line.logged and (body.startswith(" ") or _REPORT.search(body)):
             return False, None  # A reward's code and its errors are full of tags such as <answer>.
@@ -65,12 +65,12 @@ class Quote:
                 return False, None
             whole = _ONE_LINE(body) or _CLOSER(body.lstrip("`")) or _DUMP(body) or "\\n" in body
             if not whole or body.startswith("["):
-                self.since, self._believed = number, False
+                self.since, self._in_real_output = number, False
             return True, None
         if (ends := _END(body)) or _CLOSER(body):
-            since, self._believed = self.since, False
+            since, self._in_real_output = self.since, False
             if ends:
                 self.since = None
             return True, since
-        self._believed = _REAL.search(body) is not None or (self._believed and not _OPENER(body))
-        return not self._believed, None
+        self._in_real_output = _REAL.search(body) is not None or (self._in_real_output and not _OPENER(body))
+        return not self._in_real_output, None

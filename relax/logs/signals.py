@@ -1,6 +1,6 @@
 """Messages that say something about a job, but name no cause."""
 
-# The aftermath of a failure elsewhere. It shows that the job failed.
+# Consequences of a failure elsewhere. They show that the job failed.
 CASCADE = r"""
     Actor(?:Died|Unavailable)Error|RayActorError|RayTaskError|RaySystemError|OwnerDiedError|ObjectLostError
     TaskCancelledError|ChildFailedError|ProcessExitedException|ProcessRaisedException|CalledProcessError
@@ -17,7 +17,7 @@ CASCADE = r"""
 """
 
 # Alarming lines that healthy jobs print.
-INLINE_REWARDS = r"""
+HARMLESS = r"""
     Ignore import error|metrics exporter agent|Failed to (?:export|publish|report) metrics|event aggregator
     Unable to register cu\w+ factory|Could not (?:load dynamic library|find TensorRT)
     computation placer already registered
@@ -30,13 +30,13 @@ INLINE_REWARDS = r"""
     Sending process \d+ closing
 """
 
-# Settings, environments and traced commands, which hold any word at all.
+# Settings, environments and traced commands, which can contain any word.
 DUMP = r"""
     ^\s*[\w.-]+ \.{3,} |^\++ \w|^(?:export|env:|declare -x) |^Running entrypoint for job|^(?-i:[A-Z][A-Z0-9_]+)=
     ^(?:server_args=|args[:=] ?|arguments: )?(?:ServerArgs|Namespace)\(|^\s+['"][\w./]+['"]: |^\{'\w+': \{
 """
 
-# The writer says that it carries on.
+# The process says that it continues after an error.
 SURVIVED = r"""
     \bretry(?:ing)?\b[^=_]|\bretrying$|will (?:be )?(?:retr|restart)|try(?:ing)? (?:again in|another|the next|port)
     \bcontinuing\b|\bignor(?:ed|ing)\b|\bskipp(?:ed|ing)\b|fall(?:ing|s)? ?back|non-?fatal|\bharmless\b|\brecovered\b
@@ -46,11 +46,11 @@ SURVIVED = r"""
 """
 GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"
 # A bare `print` with one of these words reports a fault, and does not merely mention something.
-ALARMED = r"error|exception|fatal|\bfail|\babort|\b(?:can|could) ?n[o']t\b|unable|no such file|no module|not in struct"
+ALARMING = r"error|exception|fatal|\bfail|\babort|\b(?:can|could) ?n[o']t\b|unable|no such file|no module|not in struct"
 # Python prints these tracebacks, and carries on.
 IGNORED = r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---"
 
-# Python warnings aside, these are the warnings with which Ray passes on a failure.
+# Ray logs these at warning level, although they report a real failure.
 RAY_REPORT = r"has been marked dead|worker died or was killed|killed due to memory pressure|Raylet is terminated"
 
 MOVED_ON = r"Application '\S+' is ready|server is fired up|Resized to \d+ |succeeded (?:after|on) (?:attempt|retry|\d)"

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from relax.logs import progress, quotes, signals
-from relax.logs.causes import CAUSES
 from relax.logs.evidence import STEPS_TO_FORGET, healthy_step
+from relax.logs.findings import MESSAGE_PATTERNS
 from relax.logs.lines import parse_all
-from relax.logs.patterns import AnyOf, listed
+from relax.logs.patterns import AnyOf, split_patterns
 
-_TABLE = [getattr(cause, group) for cause in CAUSES.values() for group in ("signs", "symptoms", "waits", "omens")]
+_TABLE = [patterns for _, patterns in MESSAGE_PATTERNS]
 _OTHERS = [
     *(signals.JOB_STARTED, signals.JOB_SUCCEEDED, signals.JOB_FAILED, signals.MOVED_ON, signals.FINISHED),
     *(signals.CASCADE, signals.SURVIVED, signals.IGNORED),
@@ -18,15 +18,15 @@ _OTHERS = [
     r"""(?-i:Error|Exception|ERROR|FATAL|CRITICAL|Traceback|File "|ray::|\b[EF]\d{3,4} | [EFC] \d+ \d+\])""",
 ]
 _WINDOW = 4 << 10
-_MOST_CANDIDATES = 60
-_MOST_SHAPES = 50_000
-_MOST_WAITING = 24 << 20
+_MAX_CANDIDATES = 60
+_MAX_TEMPLATES = 50_000
+_MAX_BACKLOG_BYTES = 24 << 20
 _VARYING = b"0123456789abcdef.-"
 
 
 def _unanchored(text: str) -> str:
     """The patterns as they apply to a raw line, which has prefixes and colour codes around its body."""
-    patterns = (pattern.replace(r"^\W{0,8}", "").replace("[^", "\0") for pattern in listed(text))
+    patterns = (pattern.replace(r"^\W{0,8}", "").replace("[^", "\0") for pattern in split_patterns(text))
     return "\n".join(pattern.replace("^", "").replace("$", "").replace("\0", "[^") for pattern in patterns)
 
 
@@ -53,10 +53,10 @@ def last_steps(data: bytes) -> list[int]:
     """The last few steps that `data` reports, latest first."""
     steps: list[int] = []
     end, examined, window = len(data), 0, _WINDOW
-    while end and len(set(steps)) <= STEPS_TO_FORGET and examined < _MOST_CANDIDATES:
+    while end and len(set(steps)) <= STEPS_TO_FORGET and examined < _MAX_CANDIDATES:
         start = position = line_at(data, max(0, end - window))[0]
         found = []
-        while position < end and examined < _MOST_CANDIDATES and (hit := _STEP.find(data, position, end)) >= 0:
+        while position < end and examined < _MAX_CANDIDATES and (hit := _STEP.find(data, position, end)) >= 0:
             begin, position = line_at(data, hit)
             examined += 1
             found.append(healthy_step(parse_all(data[begin:position])[-1]))
@@ -69,16 +69,16 @@ class Block(NamedTuple):
     data: bytes
     first_line: int
     steps: list[int]
-    outlives: bool = False
-    """Whether all that came before this block was dropped, because the job went on for some steps after it."""
+    earlier_dropped: bool = False
+    """Whether the blocks before this one were dropped, because the job ran for several more steps."""
 
 
 class Backlog:
-    """Puts off reading blocks. Most are never read, since later steps show that the job outlived what is in them."""
+    """Defers reading blocks. Most are never read, since later steps show that the job survived any errors in them."""
 
     def __init__(self) -> None:
         self._blocks: deque[Block] = deque()
-        self._shapes: set[int] = set()
+        self._templates: set[int] = set()
 
     def add(self, data: bytes, first_line: int) -> None:
         blocks = self._blocks
@@ -86,26 +86,26 @@ class Backlog:
         # One block is kept in between, because Ray repeats a failed job's last lines, and they may be steps.
         while len(blocks) > 2 and _changes(list(blocks)[2:]) >= STEPS_TO_FORGET:
             blocks.popleft()
-            blocks[0] = blocks[0]._replace(outlives=True)
+            blocks[0] = blocks[0]._replace(earlier_dropped=True)
 
     def due(self, everything: bool) -> Iterator[Block]:
-        """Takes out the blocks that there is no room to keep, or all of them."""
-        while self._blocks and (everything or sum(len(block.data) for block in self._blocks) > _MOST_WAITING):
+        """Pops the oldest blocks until the rest fit in the size limit, or all of them with `everything`."""
+        while self._blocks and (everything or sum(len(block.data) for block in self._blocks) > _MAX_BACKLOG_BYTES):
             yield self._blocks.popleft()
 
     def only_repeats(self, block: Block, step: int | None) -> bool:
         """Whether the block repeats, with other numbers, what was read since `step`, as a storm of retries does."""
-        if block.outlives or any(other != step for other in block.steps):
-            self._shapes.clear()
+        if block.earlier_dropped or any(other != step for other in block.steps):
+            self._templates.clear()
             return False
-        shapes = set(map(hash, block.data.translate(None, _VARYING).split(b"\n")))
-        repeats = shapes <= self._shapes
-        if len(self._shapes) < _MOST_SHAPES:
-            self._shapes |= shapes
+        templates = set(map(hash, block.data.translate(None, _VARYING).split(b"\n")))
+        repeats = templates <= self._templates
+        if len(self._templates) < _MAX_TEMPLATES:
+            self._templates |= templates
         return repeats
 
-    def forget_shapes(self) -> None:
-        self._shapes.clear()
+    def forget_templates(self) -> None:
+        self._templates.clear()
 
 
 def _changes(blocks: list[Block]) -> int:

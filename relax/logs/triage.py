@@ -1,4 +1,4 @@
-"""Names the first cause of a job's failure from its log, in one pass and in bounded memory."""
+"""Finds the root cause of a job's failure from its log, in one pass and in bounded memory."""
 
 import copy
 import textwrap
@@ -11,9 +11,9 @@ from relax.logs.blocks import BLOCK, Blocks
 from relax.logs.causes import CAUSES, UNKNOWN
 from relax.logs.evidence import Evidence
 from relax.logs.findings import Weight
-from relax.logs.lines import parse, parse_all
+from relax.logs.lines import parse, parse_all, shorten
 
-_LONGEST_SHOWN = 2000
+_MAX_SHOWN = 2000
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Diagnosis:
         return asdict(self)
 
     def describe(self) -> str:
-        """The diagnosis as a person reads it."""
+        """Formats the diagnosis for the terminal."""
         if self.cause == "none":
             return "cause: none. The log shows no failure."
         parts = [f"cause: {self.cause}" + (" (a retry may succeed)" if self.retryable else "")]
@@ -54,7 +54,7 @@ class Triager:
         self._evidence = Evidence()
         self._backlog = skim.Backlog()
         self._lines = 0
-        self._attention = 0  # How many more lines to read, whatever words they have.
+        self._lines_to_parse = 0  # How many more lines to parse, even if they match no pattern.
         self._last: tuple[bytes, int] | None = None
 
     def feed(self, data: bytes) -> None:
@@ -65,7 +65,7 @@ class Triager:
                 self._advance(everything=False)
 
     def end(self, status: str, message: str = "") -> None:
-        """Takes Ray's last word on the job, which can name a cause that the log lacks, such as a killed driver."""
+        """Takes Ray's final status and message, which can name a cause that the log lacks, such as a killed driver."""
         if self._blocks.rest().rpartition(b"\n")[2]:
             self._blocks.add(b"\n")
         self._advance()
@@ -80,10 +80,10 @@ class Triager:
         return self._evidence.step
 
     def diagnosis(self, failed: bool = False, stalled_for: float | None = None) -> Diagnosis:
-        """The verdict so far.
+        """Returns the diagnosis of the log so far.
 
-        `failed` says that the job is known to have failed, and `stalled_for` that it lives but has made no progress
-        for that many seconds. With either, the cause is never `none`.
+        `failed` says that the job is known to have failed, and `stalled_for` that it is running but has made no
+        progress for that many seconds. With either, the cause is never `none`.
         """
         self._advance()
         evidence, last = self._evidence, self._last
@@ -93,7 +93,7 @@ class Triager:
                 evidence.read(line, self._lines + 1)
         failed = failed or evidence.outcome == "failed"
         stalled = stalled_for is not None and not failed
-        finding = evidence.first_cause(failed)
+        finding = evidence.root_cause(failed)
         if finding and not (stalled and finding.cause is UNKNOWN and finding.weight <= Weight.CASCADE):
             cause, context = finding.cause, [_shown(text) for text in finding.context]
             text = _shown(finding.line.text)
@@ -119,21 +119,21 @@ class Triager:
                 start = skim.line_at(data, end - 1)[0]
                 self._last = (data[start:end], self._lines + 1 - data.count(b"\n", start))
         for block in self._backlog.due(everything):
-            if block.outlives:
+            if block.earlier_dropped:
                 self._evidence.forget()
             if len(block.data) < BLOCK // 2:
-                self._backlog.forget_shapes()
+                self._backlog.forget_templates()
             elif self._backlog.only_repeats(block, self._evidence.step):
                 continue
             self._read(block.data, block.first_line)
 
     def _read(self, data: bytes, number: int) -> None:
         start = 0
-        while start < len(data) and (hit := start if self._attention else skim.next_notable(data, start)) >= 0:
+        while start < len(data) and (hit := start if self._lines_to_parse else skim.next_notable(data, start)) >= 0:
             begin, end = skim.line_at(data, hit)
             number += data.count(b"\n", start, begin)
             wanted = max(self._evidence.read(line, number) for line in parse_all(data[begin:end]))
-            self._attention = max(wanted, self._attention - 1)
+            self._lines_to_parse = max(wanted, self._lines_to_parse - 1)
             start, number = end, number + 1
 
 
@@ -146,5 +146,4 @@ def triage(chunks: Iterable[bytes]) -> Diagnosis:
 
 
 def _shown(text: str) -> str:
-    half = _LONGEST_SHOWN // 2
-    return text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} [...] {text[-half:]}"
+    return shorten(text, _MAX_SHOWN)

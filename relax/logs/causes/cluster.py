@@ -8,7 +8,7 @@ CLUSTER = (
         "A GPU ran out of memory. In training, lower --max-tokens-per-gpu or --micro-batch-size, or add recomputation "
         "or model parallelism. In an engine, change --sglang-mem-fraction-static: down if it shares the GPU, up if "
         "its weights and cache do not fit. Check with nvidia-smi that no old process holds the GPU.",
-        signs=r"""
+        definite=r"""
             \b(?:CUDA|HIP|NPU|XPU|GPU|MPS backend) (?:ran )?out of memory|torch\.(?:cuda\.)?OutOfMemoryError
             (?:cuda|hip|CUresult|triton|cumem)\w* ?(?:error|failure).*out of memory
             CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(?:BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED
@@ -18,7 +18,7 @@ CLUSTER = (
             No available memory for the cache blocks|KV cache is needed, which is larger than the available
             Free memory on device .* is less than desired|larger than the maximum number of tokens that can be stored
         """,
-        words=r"\b(?:GPU|CUDA|device) memory\b|\bOOM\b|out of memory",
+        keywords=r"\b(?:GPU|CUDA|device) memory\b|\bOOM\b|out of memory",
         explains=("nccl_error", "cuda_error", "unknown"),
     ),
     Cause(
@@ -26,7 +26,7 @@ CLUSTER = (
         "A node ran out of main memory, or its process was killed as if it had (dmesg or the pod's status tells "
         "which). Give the node more memory or a larger /dev/shm, offload less to the CPU, or run fewer data and "
         "reward workers on it.",
-        signs=r"""
+        definite=r"""
             killed due to (?:memory pressure|the node running low on memory)|ray\.exceptions\.OutOfMemoryError
             RayOutOfMemoryError|exceeds the memory usage threshold|Worker exit type: NODE_OUT_OF_MEMORY
             \bOOMKilled\b|\boom[-_]kill(?: event|:|er:)|invoked oom-killer|out of memory: Kill|cgroup out of memory
@@ -45,13 +45,13 @@ CLUSTER = (
         "disk_full",
         "A disk is full. Check `df -h` on that node for the run directory, Ray's temporary folder (spilled objects "
         "and logs) and the model cache. Free space or move them, and keep fewer checkpoints.",
-        signs=r"""
+        definite=r"""
             No space left on device|Disk quota exceeded|\bENOSPC\b|\[Errno (?:27|28|122)\]|File too large
             OutOfDiskError|Local disk is full|Not enough (?:free )?disk space|database or disk is full
             PytorchStreamWriter failed writing|inline_container.*unexpected pos \d+ vs
             low on resource: ephemeral-storage|ephemeral local storage usage exceeds|exceeded its local ephemeral
         """,
-        omens=r"is over \d+(?:\.\d+)?% full",
+        warnings=r"is over \d+(?:\.\d+)?% full",
         explains=("unknown",),
     ),
     Cause(
@@ -59,7 +59,7 @@ CLUSTER = (
         "Ray could not set up the job's runtime environment. Give each field and variable either to the job or to "
         "ray.init, not both (or set RAY_OVERRIDE_JOB_RUNTIME_ENV=1). Variables must be strings, and the working "
         "directory must be small: exclude weights and data.",
-        signs=r"""
+        definite=r"""
             Failed to merge the Job's runtime env|Specifying the same runtime_env fields
             RuntimeEnvSetupError|Failed to set ?up runtime env|runtime_env setup failed|Failed to create runtime env
             runtime_env\S* .*(?:must be of type|cannot (?:both )?be (?:set|specified))|field of runtime_env cannot
@@ -68,20 +68,20 @@ CLUSTER = (
             Failed to (?:parse|decode|load) .*runtime.env|'pip' field and 'conda' field
         """,
         guesses=r"@ .*ray/(?:_private/)?runtime_env/",
-        words=r"runtime.env",
+        keywords=r"runtime.env",
     ),
     Cause(
         "stale_serve_app",
         "Something that an earlier job left on the cluster is in the way. Run `relax cleanup` and submit again. "
         "Never use `serve shutdown` on a shared cluster: it removes everyone's apps.",
-        signs=r"""
+        definite=r"""
             Prefix \S+ is being used by application|route.prefix .*(?:already|is being) (?:in use|used)
             The name .* is already taken|ActorAlreadyExistsError|Actor with name .* already exists
             placement group .*name.* already exists|(?:application|deployment) .*already (?:exists|deployed|running)
             (?:application|deployment) .*(?:while it is|is still|is currently) being deleted
             cached Serve client .*(?:dead|stale)|Serve (?:instance|controller) .*has already been shut down
         """,
-        omens=r"""
+        warnings=r"""
             new client HTTP config differs|Stopping \d+ replicas? of .* with outdated versions
             Recovering (?:target|current) state for|(?:from|by) (?:a|the|an) (?:previous|earlier) (?:job|run) .*still
         """,
@@ -92,14 +92,14 @@ CLUSTER = (
         "port_in_use",
         "Another process holds a port that the job needs; `ss -ltnp` on that node shows which. Run `relax cleanup` "
         "if an ended job left it, or choose another port.",
-        signs=r"""
+        definite=r"""
             Address already in use|EADDRINUSE|\[Errno (?:98|48)\]|server socket has failed to (?:listen|bind)
             \bport\b.* (?:is )?already (?:in use|used|allocated|taken|occupied)
             \bport \d+ is (?:in use|taken|not available)
             Failed to bind (?:Ray Serve HTTP proxy )?to|Failed to start the grpc server|error while attempting to bind
             is trying to use a port number \d+ that is used by|port at \d+ is not available|is used by a process already
         """,
-        words=r"\b(?:free|available|open) ports?\b|\bbind\b",
+        keywords=r"\b(?:free|available|open) ports?\b|\bbind\b",
         explains=("unreachable_address", "unknown"),
         retryable=True,
     ),
@@ -107,7 +107,7 @@ CLUSTER = (
         "node_lost",
         "A node left the cluster: it was preempted, rebooted or cut off. Check `ray status`, replace the node, and "
         "submit again with the same run directory to resume.",
-        signs=r"""
+        definite=r"""
             its node has died|node it was running on is dead|NodeDiedError|Worker exit type: NODE_DIED
             has been marked dead|missed too many heartbeats|Node is dead because|health check failed due to missing
             node was (?:preempted|terminated|drained)|due to node (?:preemption|failure)
@@ -125,7 +125,7 @@ CLUSTER = (
         "insufficient_resources",
         "The job asks for more GPUs, CPUs or memory than are free. Compare `ray status` with --resource, wait for "
         "missing nodes, or share GPUs with --colocate. `relax cleanup` frees what ended jobs still hold.",
-        signs=r"""
+        definite=r"""
             Total available \w+ [\d.]+ is less than total desired|cannot be satisfied in this ray cluster
             (?:Task|Actor)UnschedulableError|The (?:task|actor) is not schedulable|Cannot provide a placement group
             number of required \w+ exceeds|Current node has no \w+ available|larger than the number of available GPUs
@@ -141,7 +141,7 @@ CLUSTER = (
             Waiting for (?:creating )?(?:a |the )?placement group|infeasible resource requests
             ^Waiting: the \w+.* asks for
         """,
-        words=r"placement.group|\bbundles?\b|(?:available|enough|more|only \d+) GPUs",
+        keywords=r"placement.group|\bbundles?\b|(?:available|enough|more|only \d+) GPUs",
         own=r"asks for .* but the cluster has|nodes have joined",
         explains=("unreachable_address", "stalled", "unknown"),
     ),
@@ -149,7 +149,7 @@ CLUSTER = (
         "version_mismatch",
         "Two parts were built for different versions of each other. Use one image, with the same Ray and Python, on "
         "every node and on the client, and rebuild compiled packages such as flash-attn against the installed torch.",
-        signs=r"""
+        definite=r"""
             undefined symbol|symbol lookup error|Version mismatch|version `?\w+_[\d.]+'? not found
             binary incompatibility
             driver on your system is too old|driver version is insufficient|Driver/library version mismatch
@@ -172,7 +172,7 @@ CLUSTER = (
             (?:ServerArgs|EngineArgs|SamplingParams|TransformerConfig)\S* got an unexpected keyword argument
             module '(?:torch|transformers|ray|vllm|sglang|numpy|triton|megatron|deepspeed|pyarrow)\S*' has no attribute
         """,
-        words=r"\bversions?\b|\bupgrade\b|[a-z] ?>= ?\d+\.\d+\.\d",
+        keywords=r"\bversions?\b|\bupgrade\b|[a-z] ?>= ?\d+\.\d+\.\d",
         own=r"cannot use it with this driver|but Relax needs \d|needs a newer Relax|this version of Relax reads",
         often_benign=True,
     ),
@@ -197,14 +197,14 @@ CLUSTER = (
         "nccl_error",
         "NCCL failed. Run again with NCCL_DEBUG=INFO and read its first WARN line. Check that no two ranks share a "
         "GPU, that NCCL_SOCKET_IFNAME and NCCL_IB_HCA name working interfaces, and that /dev/shm is large enough.",
-        signs=r"""
+        definite=r"""
             NCCL error.*(?:unhandled (?:cuda|system) error|internal error|invalid (?:usage|argument))
             nccl(?:UnhandledCuda|System|Internal)Error|ncclInvalid(?:Usage|Argument)|Duplicate GPU detected
             NET/IB ?: Got (?:completion|async)|Call to ibv_\w+ failed|Bootstrap : no socket interface found
         """,
         symptoms=r"NCCL error|ncclRemoteError|NCCL communicator (?:was aborted|encountered error)",
-        omens=r"NCCL WARN",
-        words=r"\bNCCL\b",
+        warnings=r"NCCL WARN",
+        keywords=r"\bNCCL\b",
         explains=("native_crash", "unknown"),
         retryable=True,
     ),
@@ -213,7 +213,7 @@ CLUSTER = (
         "A GPU kernel or the GPU itself failed. Run again with CUDA_LAUNCH_BLOCKING=1 to find the call. A device-side "
         "assert usually means an index, such as a token id, is out of range. If the same GPU keeps failing, look "
         "for Xid lines in dmesg and take the node out.",
-        signs=r"""
+        definite=r"""
             \b(?:CUDA|HIP|cuDNN|cuBLAS) (?:runtime |driver )?error ?[:(]|Triton Error \[CUDA\]|CUDA_ERROR_[A-Z]
             illegal memory access|device-side assert triggered|unspecified launch failure|misaligned address
             CU(?:BLAS|DNN|SOLVER|SPARSE)_STATUS_[A-Z]|(?-i:cudaError[A-Z])|torch\.AcceleratorError
@@ -249,7 +249,7 @@ CLUSTER = (
         "A process died with no Python exception: it crashed in compiled code, or something killed it. Look for a "
         "stack dump above this line, and in dmesg on that node for a segfault or the out-of-memory killer. If it "
         "recurs in one library, check that library's build against the installed torch.",
-        signs=r"""
+        definite=r"""
             Segmentation fault|Segfault encountered|SIG(?:SEGV|BUS|ILL|FPE) received|Caught signal (?:11|7|4|8)\b
             Fatal Python error: (?:Bus error|Illegal instruction|Floating.point)
             (?:Bus error|Illegal instruction).*core dumped

@@ -1,4 +1,4 @@
-"""Failures of what the job brought with it: its code, data, model and settings."""
+"""Failures of the job's own code, data, model and settings."""
 
 from relax.logs.causes.entry import Cause
 
@@ -7,7 +7,7 @@ JOB = (
         "import_error",
         "A module is missing, or lacks a name. Install it in the image that every node runs, or ship it with "
         "WORKING_DIR, and check PYTHONPATH: the node that failed may differ from the one you submitted from.",
-        signs=r"""
+        definite=r"""
             ModuleNotFoundError|\bImportError\b|No module named|cannot import name|PackageNotFoundError
             Error while finding module specification|cannot open shared object file
         """,
@@ -19,7 +19,7 @@ JOB = (
         "nan_loss",
         "The loss, the gradient or the logits stopped being finite. Resume from an earlier checkpoint with a lower "
         "--lr, prefer bf16 to fp16, and look for NaN rewards and empty responses. `relax doctor RUN` says more.",
-        signs=r"""
+        definite=r"""
             found (?:NaN|Inf) in|Unexpected result -?(?:nan|inf)|returned nan values|loss scale already at minimum
             probability tensor contains either|total norm .* is non-finite|FloatingPointError
             (?:loss|grad\w*|norm|logits?) (?:is|are|became|was|were|contains?|has) (?:-?nan|-?inf|no[nt].?finite)\b
@@ -28,7 +28,7 @@ JOB = (
             (?:Detected|encountered) (?:errors during sampling! )?(?:NaN|non-?finite)|but found invalid values
         """,
         waits=r"""(?:loss|grad.norm)['"]?[:= ] *(?:tensor\(|np\.float\d+\()?-?nan\b|loss['"]?[:= ] *-?inf\b""",
-        words=r"\bNaNs?\b|\b(?:non-?|not )finite\b",
+        keywords=r"\bNaNs?\b|\b(?:non-?|not )finite\b",
         own=r"log-probs are NaN|computed NaN logits",
         explains=("cuda_error", "unknown"),
     ),
@@ -36,7 +36,7 @@ JOB = (
         "context_overflow",
         "A sequence is longer than the model or the engine allows. Keep --rollout-max-prompt-len plus "
         "--rollout-max-response-len within the context length, filter long prompts, or cap the turns of an episode.",
-        signs=r"""
+        definite=r"""
             (?:longer|larger|greater) than (?:the )?(?:model's )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}len
             exceeds? (?:the )?(?:model's )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}(?:len|window|tokens|position)
             maximum context length is|context_length_exceeded|ContextWindowExceeded|is too long and exceeds limit
@@ -44,7 +44,7 @@ JOB = (
             max_token_len must be greater than the sequence length|(?:prompt|input) is too long
             max_(?:new_)?tokens must be at least \d, got -
         """,
-        words=r"\btoo long\b|context (?:length|window)|max_(?:model|seq|prompt|context)_len",
+        keywords=r"\btoo long\b|context (?:length|window)|max_(?:model|seq|prompt|context)_len",
         own=r"prompts are over the limit|is longer than the model's context",
         explains=("unknown", "cuda_error", "shape_mismatch"),
         often_benign=True,
@@ -54,7 +54,7 @@ JOB = (
         "Tensors do not have the shapes or names that the model expects. Check that the model's settings, the "
         "checkpoint and the tokenizer or processor all belong to the same model, and that truncation has not cut "
         "image tokens.",
-        signs=r"""
+        definite=r"""
             (?:size|shape)s? mismatch|mismatch(?:ed|ing)? (?:in )?(?:tensor )?(?:shape|size)|shapes cannot be multiplied
             The (?:expanded )?size of (?:the )?tensor .* must match|Sizes of tensors must match
             is invalid for input of size
@@ -67,7 +67,7 @@ JOB = (
             torch\.Size\(.*(?:!=| vs\.? |expected).*torch\.Size\(|ignore_mismatched_sizes
         """,
         guesses=r"^AssertionError[^@]* @ [^@]*assert [^@]*\.(?:shape|size\()|^\S*Error[^@]*torch\.Size\(",
-        words=r"\bshapes?\b|\bdimensions?\b|\bsize of\b|expected size|length.*(?:!=|mismatch|not match)",
+        keywords=r"\bshapes?\b|\bdimensions?\b|\bsize of\b|expected size|length.*(?:!=|mismatch|not match)",
         own=r"but the model's is|lacks? (?:the tensor|\d+ (?:tensors|of its weights))|^Check which model file",
         often_benign=True,
     ),
@@ -75,7 +75,7 @@ JOB = (
         "missing_file",
         "A path does not exist on the node that needed it, or cannot be read there. Check its spelling, make it "
         "absolute, and put it on storage that every node mounts. A wrong model path is taken for a Hub id.",
-        signs=r"""
+        definite=r"""
             FileNotFoundError|No such file or directory|NotADirectoryError|IsADirectoryError|\[Errno 13\]
             Repo id must (?:be in the form|use alphanumeric)|is not a local folder and is not a valid model
             does not appear to have a file named|no file named \S+.* found in|Can't load (?:the )?\w+ (?:for|of) '
@@ -89,7 +89,7 @@ JOB = (
         guesses=r"""
             ^AssertionError[^@]* @ [^@]*(?:os\.path\.(?:exists|isdir|isfile)|\.exists\(\)|\.is_(?:dir|file)\(\))
         """,
-        words=r"local directory|\bno (?:such|checkpoint)\b",
+        keywords=r"local directory|\bno (?:such|checkpoint)\b",
         own=r"""
             there is no (?:Python |such )?(?:file|folder)|\bcannot see |holds no (?:checkpoint|tokenizer)
             lacks its weights
@@ -101,7 +101,7 @@ JOB = (
         "bad_data",
         "A data file or one of its rows is not what the job expects. `relax data show FILE` prints the rows as they "
         "are understood; check --input-key and --label-key, and that every row has the same fields and types.",
-        signs=r"""
+        definite=r"""
             \bArrow(?:Invalid|NotImplementedError|TypeError|CapacityError)|DatasetGeneration\w*Error|\bCastError
             Parquet magic bytes not found|JSON parse error|Couldn't cast array|pandas\.errors\.(?:Parser|EmptyData)Error
             UnidentifiedImageError|image file is truncated|DecompressionBombError|Conversation roles must alternate
@@ -116,7 +116,7 @@ JOB = (
             ^[^@]* @ [^@]*<template>|not implemented for data_source
             DecodeError.* @ .*(?:dataset|/data\.py|read_file|load_data|jsonl)
         """,
-        words=r"\bdata ?sets?\b|\bcolumns?\b|\bparquet\b|\bjsonl\b",
+        keywords=r"\bdata ?sets?\b|\bcolumns?\b|\bparquet\b|\bjsonl\b",
         own=r"""
             ^[^:]*\.(?:jsonl?|[ct]sv|parquet|txt)(?:\.gz)?[,: ]|^[^:]*, (?:line|row) \d+|^a row's |the first row's is
             are not those that the checkpoint was trained on
@@ -127,7 +127,7 @@ JOB = (
         "bad_config",
         "A setting is unknown, out of range or at odds with another. Correct the one that the line names; "
         "`relax check` with the same flags finds most of these without starting anything.",
-        signs=r"""
+        definite=r"""
             error: (?:unrecognized arguments|argument |the following arguments are required|ambiguous option)
             omegaconf\.errors\.|hydra\.errors\.(?:Config|Missing|Override)|Could not (?:override|append to config)
             Key '\S+' (?:is )?not in (?:struct|')|Missing mandatory value|Error parsing override|LexerNoViableAlt
@@ -144,7 +144,7 @@ JOB = (
             ^\S*(?:Value|Assertion|NotImplemented)Error[^@]*(?: --[a-z]|batch.size|parallel|mutually exclusive)
             Error: (?:Unknown|Unsupported|Invalid) \w+[ _](?:type|mode|estimator|backend|strategy)
         """,
-        words=r"\bconfig|not compatible with|must be (?:set|specified|one of)|only supports?\b|requires? setting",
+        keywords=r"\bconfig|not compatible with|must be (?:set|specified|one of)|only supports?\b|requires? setting",
         own=r"^--[a-z]|parallel layout does not fit|^there is no (?:flag|setting|data)\b",
         often_benign=True,
     ),
