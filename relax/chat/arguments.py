@@ -16,20 +16,20 @@ _DEEPEST_REFERENCE = 8
 
 @dataclass(frozen=True)
 class Untyped:
-    """A value in a syntax without quotes, where only the tool's schema tells the text 7 from the number."""
+    """An unquoted argument value. Only the tool's schema says whether 7 is a string or a number."""
 
     text: str
 
 
 def as_json(text: str) -> Any:
-    """None if it is not JSON."""
+    """Parses JSON. Returns None if the text is not JSON."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text, parse_constant=str)
     return None
 
 
 def as_literal(text: str, transformer: ast.NodeTransformer | None = None) -> Any:
-    """The value of a Python literal. None if it is none."""
+    """Parses a Python literal. Returns None if the text is not one."""
     faults = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
     if len(text) <= LONGEST_PYTHON_LITERAL:
         with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
@@ -39,35 +39,35 @@ def as_literal(text: str, transformer: ast.NodeTransformer | None = None) -> Any
 
 
 def literal_as_json(text: str) -> Any:
-    """None unless it is a Python literal that JSON can hold."""
+    """Parses a Python literal into JSON's types. Returns None if that is not possible."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         return as_json(json.dumps(as_literal(text)))
     return None
 
 
-def _entry(value: Any, *keys: str) -> Any:
+def _lookup(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
 def _types(schema: Any, root: Any, depth: int = 0) -> list[Any]:
-    """The JSON types that a schema admits, as far as it says."""
+    """The JSON types that a schema explicitly allows, following unions and references."""
     if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
         return []
-    types = [schema.get("type"), *_listed(schema.get("type")), *["null"] * bool(schema.get("nullable"))]
-    types += ["string" for value in [schema.get("const"), *_listed(schema.get("enum"))] if isinstance(value, str)]
-    members = [member for union in ("anyOf", "oneOf", "allOf") for member in _listed(schema.get(union))]
+    types = [schema.get("type"), *_as_list(schema.get("type")), *["null"] * bool(schema.get("nullable"))]
+    types += ["string" for value in [schema.get("const"), *_as_list(schema.get("enum"))] if isinstance(value, str)]
+    members = [member for union in ("anyOf", "oneOf", "allOf") for member in _as_list(schema.get(union))]
     if isinstance(reference := schema.get("$ref"), str):
-        members.append(_entry(root, *reference.split("/")[1:]))
+        members.append(_lookup(root, *reference.split("/")[1:]))
     return types + [name for member in members for name in _types(member, root, depth + 1)]
 
 
-def _typed(text: str, types: list[Any]) -> Any:
+def _coerce(text: str, types: list[Any]) -> Any:
     if text.strip() in ("null", "None") and ("null" in types or "string" not in types):
         return None
     if "string" in types:
@@ -76,10 +76,12 @@ def _typed(text: str, types: list[Any]) -> Any:
     return next((value for read in (as_json, literal_as_json) if (value := read(text)) is not None), text)
 
 
-def following_schema(name: str, arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:
+def coerce_arguments(name: str, arguments: dict[str, Any], tools: Tools) -> dict[str, Any]:
     functions = (tool.get("function", tool) for tool in tools)
     root = next((function.get("parameters") for function in functions if function.get("name") == name), None)
     return {
-        key: _typed(value.text, _types(_entry(root, "properties", key), root)) if isinstance(value, Untyped) else value
+        key: _coerce(value.text, _types(_lookup(root, "properties", key), root))
+        if isinstance(value, Untyped)
+        else value
         for key, value in arguments.items()
     }

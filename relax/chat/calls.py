@@ -1,7 +1,7 @@
 """The syntaxes in which models write tool calls.
 
-Each call is read by itself, in linear time, so that a malformed one costs only itself and a tag inside a JSON string
-stays text.
+Each call is parsed separately, in linear time, so a malformed call does not affect the others and a tag inside a JSON
+string stays text.
 """
 
 import json
@@ -10,41 +10,42 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from relax.chat.arguments import Tools, Untyped, as_json, following_schema, literal_as_json
+from relax.chat.arguments import Tools, Untyped, as_json, coerce_arguments, literal_as_json
 from relax.chat.reasoning import Reasoning
 
 Call: TypeAlias = dict[str, Any]
-"""`name`, and `arguments` as a dict."""
+"""A dict with `name` and `arguments`, which is itself a dict."""
 Read: TypeAlias = Callable[[str, re.Match[str]], Any]
-"""From a call's body and the match of its opener, a call or a list of them, in any of the usual shapes."""
+"""Takes a call's body and the match of its opener. Returns a call or a list of calls, in any of the usual shapes."""
 
 _STRING = r'(?<!\\)"(?:[^"\\\n]|\\.)*"'
 _QUOTED = r"(?<!\\)'(?:[^'\\]|\\.)*'"
 _DOUBLE_QUOTED = _QUOTED.replace("'", '"')
 _NAME = r"(?P<name>[^\s<>\[\]{}]{1,200})"
+_NEVER_MATCHES = "(?!)"
 _BAR = "\uff5c"
 
 
 @dataclass(frozen=True)
 class Syntax:
     marker: str
-    """A template or a vocabulary that holds this uses the syntax."""
+    """A model uses the syntax if its template or vocabulary contains this string."""
     opener: str
     closer: str
     read: Read
     strings: str = _STRING
-    """Matches a string of the body, in which the closer is only text."""
-    wrapper: str = r"(?!)"
-    """Matches what stands around a group of calls."""
+    """Matches a string literal in the body. A closer inside one does not end the call."""
+    wrapper: str = _NEVER_MATCHES
+    """Matches the markup around a group of calls."""
     write: Callable[[list[Call]], str] | None = None
-    """For a model whose template leaves calls out."""
+    """Formats calls as text, for a model whose template does not render them."""
 
 
-def _whole_json(body: str, _: re.Match[str]) -> Any:
+def _read_json(body: str, _: re.Match[str]) -> Any:
     return as_json(body)
 
 
-def _named_json(body: str, opener: re.Match[str]) -> Any:
+def _read_named_json(body: str, opener: re.Match[str]) -> Any:
     return {"name": opener["name"], "arguments": as_json(body.strip().removeprefix("```json").removesuffix("```"))}
 
 
@@ -58,7 +59,7 @@ def _parameters(body: str, opener: str, closer: str) -> dict[str, Any] | None:
     return {key["key"]: Untyped(key.string[key.end() :]) for key in found if key}
 
 
-def _tagged(body: str, opener: re.Match[str]) -> Any:
+def _read_tagged(body: str, opener: re.Match[str]) -> Any:
     """Hermes' JSON, Qwen3.5's XML or GLM's keys and values."""
     body = body.strip()
     if function := re.match(f"<function={_NAME}>", body):
@@ -72,14 +73,14 @@ def _tagged(body: str, opener: re.Match[str]) -> Any:
     return {"name": function["name"], "arguments": arguments}
 
 
-def _invoked(body: str, opener: re.Match[str]) -> Any:
+def _read_invoke(body: str, opener: re.Match[str]) -> Any:
     tag = re.escape(opener["space"]) + "parameter"
     key = rf'<{tag} name="(?P<key>[^"\n]{{1,200}})"(?: string="\w{{4,5}}")?>'
     return {"name": opener["name"], "arguments": _parameters(body, key, f"</{tag}>")}
 
 
-def _gemma(body: str, opener: re.Match[str]) -> Any:
-    """JSON with bare keys, and with a token for the quote."""
+def _read_gemma(body: str, opener: re.Match[str]) -> Any:
+    """Parses Gemma's JSON, which has unquoted keys and a special token for the quote."""
     pieces = body.split('<|"|>')
     pieces[1::2] = map(json.dumps, pieces[1::2])
     pieces[::2] = [re.sub(r'(?<=[{,])\s*([^\s{}\[\],:"][^{}\[\],:"]*):', r'"\1":', piece) for piece in pieces[::2]]
@@ -91,8 +92,8 @@ _PYTHON_PIECE = re.compile(
 )
 
 
-def _python(body: str, _: re.Match[str]) -> Any:
-    """`f(a=1, b="x")`, rewritten as a literal: names may be keywords, and constants may be JSON's."""
+def _read_python(body: str, _: re.Match[str]) -> Any:
+    """Parses `f(a=1, b="x")` by rewriting it as a literal, since names may be keywords and constants may be JSON's."""
 
     def literal(piece: re.Match[str]) -> str:
         double, single, word, sign = piece.groups()
@@ -128,11 +129,10 @@ def _deepseek(words: str) -> str:
     return f"<{_BAR}{words.replace(' ', chr(0x2581))}{_BAR}>"
 
 
-_NO_STRINGS = "(?!)"
 _PYTHON_STRINGS = f"{_DOUBLE_QUOTED}|{_QUOTED}"
 _NEXT_MESSAGE = r"<\|(?:end|eom)\|><\|start\|>assistant|<\|end_message\|>(?:<\|message_model\|>)?"
-HERMES = Syntax("<tool_call>", r"<tool_call>(?=\s*\{)", "</tool_call>", _whole_json, write=_write_tagged)
-TAGGED = Syntax("<tool_call>", "<tool_call>", "</tool_call>", _tagged, _NO_STRINGS)
+HERMES = Syntax("<tool_call>", r"<tool_call>(?=\s*\{)", "</tool_call>", _read_json, write=_write_tagged)
+TAGGED = Syntax("<tool_call>", "<tool_call>", "</tool_call>", _read_tagged, _NEVER_MATCHES)
 SYNTAXES = (
     HERMES,
     TAGGED,
@@ -141,23 +141,25 @@ SYNTAXES = (
         "[TOOL_CALLS]",
         rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w{{1,64}})?\[ARGS\]",
         r"(?=\[TOOL_CALLS\])",
-        _named_json,
+        _read_named_json,
     ),
-    Syntax("[TOOL_CALLS]", r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])", _whole_json),
+    Syntax("[TOOL_CALLS]", r"\[TOOL_CALLS\]", r"(?=\[TOOL_CALLS\])", _read_json),
     # gpt-oss names the function before or after the channel.
     Syntax(
         "to=functions.",
         rf"(?:<\|channel\|>\w{{1,20}})? ?to=functions\.{_NAME}"
         r"(?:[\w ]|<\|(?:channel|constrain)\|>){0,40}<\|message\|>",
         r"<\|call\|>(?:<\|start\|>assistant)?",
-        _named_json,
+        _read_named_json,
     ),
-    Syntax("<|tool_call>", rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", _gemma, r'<\|"\|>(?s:.*?)(?:<\|"\|>|\Z)'),
+    Syntax(
+        "<|tool_call>", rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", _read_gemma, r'<\|"\|>(?s:.*?)(?:<\|"\|>|\Z)'
+    ),
     Syntax(
         _deepseek("tool call begin"),
         f"{_deepseek('tool call begin')}(?:function{_deepseek('tool sep')})?{_NAME}(?:{_deepseek('tool sep')})?",
         _deepseek("tool call end"),
-        _named_json,
+        _read_named_json,
         wrapper=f"{_deepseek('tool calls begin')}|{_deepseek('tool calls end')}",
     ),
     # DeepSeek-V3.2 and later, MiniMax and Muse, each with its own prefix to the tags.
@@ -166,16 +168,16 @@ SYNTAXES = (
         r'(?: ?to=[\w.-]{1,200}<\|message\|><\w{1,20}:function_calls>\s)?<(?P<space>[^<>/]{0,20}?)invoke name="'
         r'(?P<name>[^"\n]{1,200})">',
         r"</[^<>]{0,20}invoke>",
-        _invoked,
-        _NO_STRINGS,
+        _read_invoke,
+        _NEVER_MATCHES,
         rf"</?[^<>]{{0,20}}(?:calls|tool_call)>|{_NEXT_MESSAGE}",
     ),
-    Syntax("<function_calls>", r"<function_calls>(?!\s*<)", "</function_calls>", _python, _PYTHON_STRINGS),  # OLMo
+    Syntax("<function_calls>", r"<function_calls>(?!\s*<)", "</function_calls>", _read_python, _PYTHON_STRINGS),  # OLMo
     Syntax(  # LFM
         "<|tool_call_start|>",
         r"<\|tool_call_start\|>",
         r"<\|tool_call_end\|>",
-        _python,
+        _read_python,
         _PYTHON_STRINGS,
         write=_write_python,
     ),
@@ -183,14 +185,14 @@ SYNTAXES = (
         "<|/tool_call|>",
         r"<\|tool_call\|>",
         r"<\|/tool_call\|>",
-        _whole_json,
+        _read_json,
         write=lambda calls: f"<|tool_call|>{_json_text(calls)}<|/tool_call|>",
     ),
     Syntax(  # Inkling
         "<|content_invoke_tool_json|>",
         r"(?<![\w.-])[\w.-]{0,200}<\|content_invoke_tool_json\|>",
         _NEXT_MESSAGE,
-        _whole_json,
+        _read_json,
         wrapper=_NEXT_MESSAGE,
     ),
 )
@@ -203,11 +205,11 @@ def as_call(value: Any, tools: Tools) -> Call | None:
     arguments = as_json(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         return None
-    return {"name": value["name"], "arguments": following_schema(value["name"], arguments, tools)}
+    return {"name": value["name"], "arguments": coerce_arguments(value["name"], arguments, tools)}
 
 
 def _body_end(text: str, start: int, syntax: Syntax) -> tuple[int, int]:
-    """Where a call's body ends, and where its closer does. A call that is left open runs to the end of the text."""
+    """The end offsets of a call's body and of its closer. An unclosed call runs to the end of the text."""
     for piece in re.compile(f"{syntax.strings}|(?P<closer>{syntax.closer})").finditer(text, start):
         if piece["closer"] is not None:
             return piece.span()
@@ -215,7 +217,7 @@ def _body_end(text: str, start: int, syntax: Syntax) -> tuple[int, int]:
 
 
 def _bare_call(text: str, start: int, tools: Tools) -> tuple[int, Call] | None:
-    """Llama 3 ends its reply with the object alone. Only a tool's name tells that from an answer in JSON."""
+    """Llama 3 ends its reply with a bare JSON object. It counts as a call, not an answer, only if it names a tool."""
     opening = re.compile(r'(?:(?<![^\n>])|(?=<\|python_tag\|>))(?:<\|python_tag\|>)? *(?=\{\s*"(?:name|type)")')
     if found := opening.search(text, start):
         call = as_call(as_json(text[found.end() :]), tools)
@@ -227,14 +229,14 @@ def _bare_call(text: str, start: int, tools: Tools) -> tuple[int, Call] | None:
 def read_calls(
     text: str, tools: Tools, syntaxes: Sequence[Syntax], markers: Reasoning, opened: bool = False
 ) -> tuple[str, list[Call | None]]:
-    """The reply without its calls, and the calls. One that cannot be read is None. Reasoning holds no calls.
+    """Returns the reply without its calls, and the calls (None for a malformed one). Calls in reasoning are ignored.
 
-    `opened`: the prompt has begun the reasoning.
+    `opened` means that the prompt has already opened the reasoning.
     """
     openers = [re.compile(syntax.opener) for syntax in syntaxes]
     unnamed = "|".join(re.sub(r"\?P<\w+>", "?:", syntax.opener) for syntax in syntaxes)
     outside = re.compile(f"(?P<marker>{re.escape(markers.start)})|{unnamed}")
-    # Inside reasoning, a JSON call is passed over whole, since its strings may hold the end marker.
+    # Inside reasoning, a JSON call is skipped as a unit, since its strings may contain the end marker.
     inside = re.compile(
         rf'(?P<marker>{re.escape(markers.end)})|<tool_call>\s*\{{(?:[^"<\\]|{_STRING})*(?=</tool_call>)'
     )

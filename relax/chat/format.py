@@ -1,4 +1,4 @@
-"""Writes a reply as a model would, and reads one that it wrote."""
+"""Formats a reply as the model would generate it, and parses a generated reply."""
 
 import contextlib
 import re
@@ -28,31 +28,31 @@ from relax.chat.template import (
 from relax.errors import BadRow
 
 PROMPT_END = 48
-"""Tokens that hold the header of a turn, and what the template fills in after it."""
+"""How many tokens at the end of a prompt suffice to cover the turn's header and the template's prefill."""
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
-    """As it was written, without its calls."""
+    """The generated text, without its tool calls."""
     reasoning: str
     answer: str
     """Empty if the reasoning never ends."""
     calls: list[Call | None]
-    """None for one that could not be read."""
+    """A call that could not be parsed is None."""
 
 
 class _Ending(NamedTuple):
-    surplus: str = ""
+    trailing: str = ""
     """What the template writes after the stop token of a conversation's last reply."""
     missing: str = ""
-    """The stop token, if the template leaves that to the next turn."""
+    """The stop token, if the template writes it only as part of the next turn."""
     stop: int | None = None
 
 
 class ChatFormat:
-    """`tokenizer` is one from transformers, and `variables` are its template's. `images`: the model sees images."""
+    """Takes a transformers tokenizer, its template's variables, and whether the model accepts images."""
 
     def __init__(self, tokenizer: Any, variables: dict[str, Any] | None = None, images: bool = False) -> None:
         self.tokenizer, self._variables, self._images = tokenizer, variables or {}, images
@@ -73,7 +73,7 @@ class ChatFormat:
 
     @cached_property
     def with_reasoning(self) -> "ChatFormat":
-        """The format for a reply that reasons: another one, if this one's prompt closes the reasoning."""
+        """This format, with thinking turned on if its generation prompt would otherwise close the reasoning."""
         if not self._closes_reasoning(self.template.prefill):
             return self
         return ChatFormat(self.tokenizer, self._variables | THINKING_ON, self._images)
@@ -100,18 +100,18 @@ class ChatFormat:
         return 0 <= token < len(self.tokenizer) and bool(MARKUP.fullmatch(self.tokenizer.decode([token])))
 
     def _control_at(self, text: str, place: int) -> int | None:
-        """The first (0) or the last (-1) token of a text, unless that is an ordinary one."""
+        """The first (0) or last (-1) token of a text if it is a control token, and otherwise None."""
         ids = self.tokenizer.encode(text.strip(), add_special_tokens=False)
         ids = [token for token in ids if self.tokenizer.decode([token]).strip()]
         return ids[place] if ids and self._is_control(ids[place]) else None
 
     def _turn(self, *messages: Message, tools: Tools = ()) -> str:
-        """What the template writes for messages that follow the made-up question."""
+        """What the template renders for `messages` when they follow the probe question."""
         template = self.template
         return template.turn_in(template.render([ASKED, *messages], tools, finished=len(messages) == 1))
 
-    def _opened_by_the_next(self, last: str, history: str) -> _Ending:
-        """GLM's turns have no end. Its models stop at the token that opens the next one."""
+    def _ending_from_next_turn(self, last: str, history: str) -> _Ending:
+        """GLM has no end-of-turn token. Its models stop at the token that opens the next turn."""
         kept = last.rstrip()
         stop = self._control_at(history.removeprefix(kept), 0) if history.startswith(kept) else None
         return _Ending(last[len(kept) :], "" if stop is None else self.tokenizer.decode([stop]), stop)
@@ -126,11 +126,11 @@ class ChatFormat:
     def _answer_ending(self) -> _Ending:
         (last, history), eos = self._after_answers, self.tokenizer.eos_token or "\0"
         if not (closing := last.rstrip()):
-            return self._opened_by_the_next(last, history)
+            return self._ending_from_next_turn(last, history)
         if MARKUP.sub("", closing).strip() and (first := MARKUP.search(closing)):
             closing = closing[: first.end()]  # The template opens another turn, although none was asked for.
         elif eos not in history and self._control_at(closing.removesuffix(eos), -1) is not None:
-            closing = closing.removesuffix(eos).rstrip()  # Phi's ends the whole conversation with an EOS.
+            closing = closing.removesuffix(eos).rstrip()  # Phi's template adds an EOS after the last turn.
         return _Ending(last[len(closing) :], "", self._control_at(closing, -1))
 
     @cached_property
@@ -141,14 +141,14 @@ class ChatFormat:
             return self._answer_ending
         stop = self._control_at(last, -1)
         twice = self.template.standard([calling({"text": VALUE}, {"text": VALUE})])[0]
-        # A token that closes each of several calls is no stop token.
+        # A token that closes each of several calls is not a stop token.
         if stop is not None and self._turn(twice, tools=[TOOL]).count(self.tokenizer.decode([stop])) == 1:
             return _Ending(last[len(last.rstrip()) :], "", stop)
         history = self._turn(call, RESULT, tools=[TOOL])
-        return self._opened_by_the_next(last.partition(VALUE)[2], history.partition(VALUE)[2])
+        return self._ending_from_next_turn(last.partition(VALUE)[2], history.partition(VALUE)[2])
 
     def stop_token_ids(self, declared: Iterable[int] = ()) -> set[int]:
-        """The tokenizer's EOS, the template's ends of a turn, and those of `declared` that are no ordinary tokens."""
+        """The tokenizer's EOS, the template's end-of-turn tokens, and the control tokens among `declared`."""
         found = {self.tokenizer.eos_token_id, *filter(self._is_control, declared)}
         with contextlib.suppress(BadRow):
             found.add(self._answer_ending.stop)
@@ -164,36 +164,36 @@ class ChatFormat:
     @property
     def trailer(self) -> str:
         """The white space that follows a finished conversation."""
-        surplus = self._answer_ending.surplus
-        return surplus if surplus.isspace() else ""
+        trailing = self._answer_ending.trailing
+        return trailing if trailing.isspace() else ""
 
     def reasons(self, message: Message) -> bool:
         return bool(reasoning_and_answer(message, self.reasoning)[0])
 
     def write(self, message: Message, prompt: str, tools: Tools = ()) -> str:
-        """All that the model writes after `prompt` to give this reply, in the standard form, with its stop token.
+        """The text, with its stop token, that the model would generate after `prompt` for this normalized message.
 
-        The template renders the reply with made-up words, since it may drop or cut the real ones.
+        The template renders the reply with placeholder words, since it may drop or cut the real ones.
         """
         markers, content = self.reasoning or THINK, message["content"]
         thought, answer = reasoning_and_answer(message, self.reasoning)
         block = markers.before + THOUGHT + markers.after
         is_inline = thought and answer != content and inline_markers(content, markers) == markers
-        if is_inline and not self.template.reasoning_key:  # The template has no layout for it, so the data's stays.
+        if is_inline and not self.template.reasoning_key:  # The template has no reasoning field: keep the layout.
             thought, _, rest = content.lstrip().removeprefix(markers.start).partition(markers.end)
             block = markers.start + THOUGHT + markers.end + rest.removesuffix(answer)
         words = answer.strip()
-        made_up = {"role": "assistant", "content": answer.replace(words, ANSWER) if words else answer}
-        made_up |= {"reasoning_content": THOUGHT} if thought else {}
+        probe = {"role": "assistant", "content": answer.replace(words, ANSWER) if words else answer}
+        probe |= {"reasoning_content": THOUGHT} if thought else {}
         calls = message.get("tool_calls")
-        turn = self._turn(made_up | {"tool_calls": calls}, tools=tools)
+        turn = self._turn(probe | {"tool_calls": calls}, tools=tools)
         ending = self._call_ending if calls else self._answer_ending
-        turn = turn.removesuffix(ending.surplus) + ending.missing
+        turn = turn.removesuffix(ending.trailing) + ending.missing
         if ending.stop is None:
             turn += self.tokenizer.eos_token or ""
 
         start, end = re.escape(markers.start), re.escape(markers.end)
-        if markers.end not in turn:  # One of DeepSeek's opens the reasoning, and leaves the rest to the content.
+        if markers.end not in turn:  # One DeepSeek template opens the reasoning and expects the content to close it.
             turn = turn.removeprefix(markers.start)
         found = re.match(rf"(?:\s*{start})?\s*(?:{THOUGHT}(?:\s*{ANSWER})?\s*)?{end}\s*", turn)
         lead, rest = (found[0], turn[found.end() :]) if found else ("", turn)
@@ -201,13 +201,13 @@ class ChatFormat:
             lead = block
         if words and ANSWER not in turn:
             rest = f"{ANSWER}\n{rest}"
-        text = self._fitted(lead, prompt, markers) + rest
+        text = self._without_prefill(lead, prompt, markers) + rest
         real = {THOUGHT: thought, ANSWER: words}
         text = re.sub(f"{THOUGHT}|{ANSWER}", lambda word: real[word[0]], text)
         return text.removeprefix(prompt[len(prompt.rstrip()) :]) if self._has_prefill(prompt, markers) else text
 
-    def _fitted(self, lead: str, prompt: str, markers: Reasoning) -> str:
-        """A reply's reasoning and its markers, without those that the prompt has written."""
+    def _without_prefill(self, lead: str, prompt: str, markers: Reasoning) -> str:
+        """A reply's reasoning and its markers, without the markers that the prompt already contains."""
         if prompt.rstrip().endswith(markers.start):
             # A reply without reasoning still has to close it. Otherwise its answer would be unfinished reasoning.
             lead = lead or markers.before + markers.after
@@ -228,7 +228,7 @@ class ChatFormat:
     # Reading.
 
     def reasoning_after(self, prompt: str) -> tuple[Reasoning | None, bool]:
-        """The markers with which a reply to `prompt` may reason, if it may, and whether the prompt has opened them."""
+        """The reasoning markers for a reply to `prompt` (None if it cannot reason), and whether they are open."""
         own, prompt = self.reasoning, prompt.rstrip()
         if opened := next((each for each in (own, *KNOWN) if each and prompt.endswith(each.start)), None):
             return opened, True
@@ -239,14 +239,14 @@ class ChatFormat:
         return own, begun and turn.rfind(own.start) > turn.rfind(own.end)
 
     def reasoning_after_tokens(self, prompt: Sequence[int]) -> tuple[Reasoning | None, bool]:
-        """As `reasoning_after`. Most prompts need only their end decoded."""
+        """Like `reasoning_after`, for token ids. For most prompts only the end has to be decoded."""
         text = self.tokenizer.decode(list(prompt[-PROMPT_END:]))
         if self.reasoning and self.template.header not in text:
             text = self.tokenizer.decode(list(prompt))
         return self.reasoning_after(text)
 
     def split(self, text: str, markers: Reasoning | None, opened: bool) -> tuple[str, str]:
-        """A reply's reasoning and its answer, by what `reasoning_after` says of its prompt."""
+        """Splits a reply into reasoning and answer, given the result of `reasoning_after` for its prompt."""
         thought, answer = markers.split(text, opened) if markers else ("", text)
         return thought, answer.removesuffix(self._answer_closer)
 
@@ -254,33 +254,29 @@ class ChatFormat:
     def _answer_closer(self) -> str:
         """Markup between an answer and its stop token, such as Cohere's."""
         with contextlib.suppress(BadRow):
-            surplus, missing, stop = self._answer_ending
+            trailing, missing, stop = self._answer_ending
             if stop is not None and not missing:
-                closing = self._after_answers[0].removesuffix(surplus)
+                closing = self._after_answers[0].removesuffix(trailing)
                 return closing.removesuffix(self.tokenizer.decode([stop])).strip()
         return ""
 
     def read(self, text: str, prompt: str, tools: Tools = ()) -> Reply:
         """`text` is what the model wrote after `prompt`, without its stop token."""
         markers, opened = self.reasoning_after(prompt)
-        rest, calls = (
-            self._calls(text, prompt, tools, markers or self.reasoning or THINK, opened) if tools else ("", [])
-        )
+        rest = text
+        calls: list[Call | None] = []
+        if tools:
+            call_markers = markers or self.reasoning or THINK
+            rest, calls = read_calls(text, tools, self.template.syntaxes, call_markers, opened)
+            if not any(calls):
+                rest, calls = self._declared_calls(text, prompt, tools, call_markers, opened) or (rest, calls)
         rest = rest if any(calls) else text
         return Reply(rest, *self.split(rest, markers, opened), calls)
-
-    def _calls(
-        self, text: str, prompt: str, tools: Tools, markers: Reasoning, opened: bool
-    ) -> tuple[str, list[Call | None]]:
-        rest, calls = read_calls(text, tools, self.template.syntaxes, markers, opened)
-        return (
-            (rest, calls) if any(calls) else self._declared_calls(text, prompt, tools, markers, opened) or (rest, calls)
-        )
 
     def _declared_calls(
         self, text: str, prompt: str, tools: Tools, markers: Reasoning, opened: bool
     ) -> tuple[str, list[Call | None]] | None:
-        """By the response template that the model ships, which can describe any syntax."""
+        """Parses calls with the tokenizer's own response template, which can describe any syntax."""
         thought, answer = markers.split(text, opened)
         if not getattr(self.tokenizer, "response_template", None) or (thought and not answer and not markers.final):
             return None
@@ -294,7 +290,7 @@ class ChatFormat:
 
     @cached_property
     def call_problem(self) -> str | None:
-        """Sends one call through the template and back. Says what was lost, if anything."""
+        """Renders one tool call and parses it back. Returns a description of what was lost, or None."""
         arguments = {"text": "123"}
         reply = self.template.standard([calling(arguments)])[0]
         try:
@@ -304,7 +300,7 @@ class ChatFormat:
         except BadRow as problem:
             return str(problem)
         stop = self.tokenizer.decode(self.tokenizer.encode(written, add_special_tokens=False)[-1:])
-        closing = self._after_answers[0].removesuffix(self._answer_ending.surplus)
+        closing = self._after_answers[0].removesuffix(self._answer_ending.trailing)
         calls = self.read(written.removesuffix(stop).removesuffix(closing), prompt, [TOOL]).calls
         if calls != [{"name": FUNCTION, "arguments": arguments}]:
             shown = written.replace(FUNCTION, "f")

@@ -1,4 +1,4 @@
-"""Conversations in one standard form, whichever client or data set they come from."""
+"""Normalizes conversations from different clients and data sets to one form."""
 
 import itertools
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def with_parsed_calls(message: Message, number: int) -> Message:
-    """OpenAI's clients hold a call's arguments as JSON text, and templates want the object, and some an id."""
+    """Parses arguments that OpenAI's clients send as JSON text, since templates need a dict. Some also need an id."""
     calls = []
     try:
         for place, call in enumerate(message["tool_calls"]):
@@ -37,7 +37,7 @@ def call_id(turn: int, place: int) -> str:
 
 
 def with_linked_results(messages: Messages) -> Messages:
-    """Parses the calls, and gives each result the id and the name of its call: the one it names, or else the next."""
+    """Parses the calls, and links each tool result to the call whose id it names, or else to the next pending one."""
     linked: Messages = []
     waiting: Messages = []
     for number, message in enumerate(messages):
@@ -55,7 +55,7 @@ def with_linked_results(messages: Messages) -> Messages:
 
 
 def with_single_calls(messages: Messages) -> Messages:
-    """Turns a reply with several calls into a reply for each, followed by its result."""
+    """Splits a reply with several calls into one reply per call, each followed by its result."""
     result: Messages = []
     position = 0
     while position < len(messages):
@@ -75,13 +75,13 @@ def with_single_calls(messages: Messages) -> Messages:
 
 
 def inline_markers(content: str, own: Reasoning) -> Reasoning | None:
-    """The markers of reasoning that stands in a reply's content. Its start may have been part of the prompt."""
+    """The markers of any reasoning inside a reply's content. The start marker may have been in the prompt."""
     opened = next((each for each in (own, *KNOWN) if content.lstrip().startswith(each.start)), None)
     return opened or (own if own.answer_marker in content else None)
 
 
 def reasoning_and_answer(message: Message, own: Reasoning | None) -> tuple[str, str]:
-    """To a model without markers of its `own`, any that stand in the content are only text."""
+    """Splits a message into reasoning and answer. If the model has no markers (`own`), inline ones are plain text."""
     content = message["content"]
     if given := next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str)), ""):
         return given, content

@@ -1,4 +1,4 @@
-"""The prompt that generation would show before each reply of a conversation, in time linear in its turns.
+"""Renders the generation prompt before each reply of a conversation, in time linear in the number of turns.
 
 Rendering every prefix takes quadratic time. But from one reply to the next, a template changes only the end of the
 text, and that change shows in a window of the latest messages too. Some prompts are checked against the real rendering,
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from relax.sample import Messages
 
-RENDERED_WHOLE = 32
-"""Prompts of up to this many messages are never pieced together."""
+FULL_RENDER_LIMIT = 32
+"""Prompts of up to this many messages are always rendered in full."""
 
 
 class _Edit(NamedTuple):
@@ -22,7 +22,7 @@ class _Edit(NamedTuple):
 
 
 def common_length(first: str, second: str) -> int:
-    """Of their prefix. It compares slices, which is far faster than comparing characters."""
+    """The length of the common prefix. Comparing slices is far faster than comparing characters."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -31,9 +31,9 @@ def common_length(first: str, second: str) -> int:
 
 
 def prompts_before_replies(chat: Messages, render: Callable[[Messages], str]) -> Iterator[tuple[int, str]]:
-    """Each reply's place in `chat`, and its prompt."""
+    """Yields each reply's index in `chat`, and its prompt."""
     replies = [place for place, message in enumerate(chat) if place and message["role"] == "assistant"]
-    edits = _edits(chat, replies, render) if len(chat) > RENDERED_WHOLE else None
+    edits = _edits(chat, replies, render) if len(chat) > FULL_RENDER_LIMIT else None
     prompt = ""
     for number, place in enumerate(replies):
         prompt = prompt[: edits[number].kept] + edits[number].added if edits else render(chat[:place])
@@ -41,14 +41,14 @@ def prompts_before_replies(chat: Messages, render: Callable[[Messages], str]) ->
 
 
 def _edits(chat: Messages, replies: list[int], render: Callable[[Messages], str]) -> list[_Edit] | None:
-    """None if the windows do not give the real prompts."""
+    """Returns None if the windowed rendering does not reproduce the full prompts."""
     system = chat[:1] if chat[0]["role"] == "system" else []
     edits: list[_Edit] = []
     prompt, question, checked = "", len(system), 0
     for number, place in enumerate(replies):
         previous = replies[number - 1] if number else 0
         asked = [index for index in range(previous, place) if chat[index]["role"] == "user"]
-        if place <= RENDERED_WHOLE or number < 2:
+        if place <= FULL_RENDER_LIMIT or number < 2:
             edit = _Edit(0, render(chat[:place]))
         else:
             # A new question may rewrite everything since the last one. Otherwise only the latest step changes.

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Reasoning:
-    """`before` and `after` stand around the reasoning, with the white space that the model writes."""
+    """`before` and `after` enclose the reasoning, and include the white space that the model writes."""
 
     before: str
     after: str
     final: str = ""
-    """Opens the answer, in a format of channels such as gpt-oss's."""
+    """The marker that opens the answer, in a channel format such as gpt-oss's."""
 
     @property
     def start(self) -> str:
@@ -25,9 +25,9 @@ class Reasoning:
         return self.final.strip() or self.end
 
     def split(self, text: str, opened: bool = False) -> tuple[str, str]:
-        """The reasoning that a reply begins with, and its answer, which is empty if the reasoning never ends.
+        """Splits a reply into its leading reasoning and its answer, which is empty if the reasoning never ends.
 
-        `opened`: the prompt holds the start marker. Markers further on are part of the answer.
+        `opened` means that the start marker is in the prompt. Later markers are part of the answer.
         """
         begun = opened or text.lstrip().startswith(self.start)
         _, found, answer = text.partition(self.answer_marker)
@@ -45,11 +45,11 @@ KNOWN = (
     Reasoning("<seed:think>", "</seed:think>"),
     Reasoning("\u25c1think\u25b7", "\u25c1/think\u25b7"),  # Kimi
 )
-"""For text whose model is not at hand, and for templates that never write reasoning themselves."""
+"""Used when the model is unknown, and for templates that never render reasoning themselves."""
 
 
 def final_answer(response: str) -> str:
-    """What follows the last reasoning in any known format. A response that ends inside its reasoning has none."""
+    """The text after the last reasoning in any known format. It is empty if the response ends inside its reasoning."""
     for markers in KNOWN:
         response = response.rpartition(markers.answer_marker)[2]
         if markers.start in response:
@@ -62,6 +62,6 @@ def has_reasoned(response: str) -> bool:
 
 
 def without_leading_reasoning(text: str) -> str:
-    """For text whose model is not at hand. Only reasoning that the text itself opens is left out."""
+    """Removes reasoning only if the text itself starts with a known marker. Used when the model is unknown."""
     markers = next((each for each in KNOWN if text.lstrip().startswith(each.start)), None)
     return markers.split(text)[1] if markers else text

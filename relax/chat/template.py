@@ -1,7 +1,7 @@
 """Renders conversations through a model's chat template, in the form that this template takes.
 
-Templates differ in what they read, and many drop the rest without a word. So each trait is found by rendering a small
-made-up conversation, and what a template cannot show is written into the text of the messages.
+Templates differ in which fields they read, and many silently drop the rest. So each feature is detected by rendering
+a small probe conversation, and what a template cannot render is written into the text of the messages.
 """
 
 import json
@@ -11,13 +11,7 @@ from typing import Any
 
 from relax.chat.arguments import Tools
 from relax.chat.calls import HERMES, SYNTAXES, TAGGED, Call, Syntax
-from relax.chat.messages import (
-    REASONING_KEYS,
-    Message,
-    reasoning_and_answer,
-    with_linked_results,
-    with_single_calls,
-)
+from relax.chat.messages import REASONING_KEYS, Message, reasoning_and_answer, with_linked_results, with_single_calls
 from relax.chat.prompts import common_length
 from relax.chat.reasoning import KNOWN, Reasoning
 from relax.errors import BadRow
@@ -27,7 +21,7 @@ PLACEHOLDER = "<image>"
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 MARKUP = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,30}\]")
 
-# Words that no template and no data holds.
+# Placeholder words that occur in no template and no data.
 QUESTION, ANSWER, THOUGHT = "zqquestionqz", "zqanswerqz", "zqthoughtqz"
 NOTE, FUNCTION, VALUE = "zqnoteqz", "zqfqz", "zqvalueqz"
 ASKED: Message = {"role": "user", "content": QUESTION}
@@ -37,7 +31,7 @@ TOOL = {"type": "function", "function": {"name": FUNCTION, "description": "Does 
 
 
 def calling(*arguments: Any) -> Message:
-    """A reply that calls the made-up tool, once for each set of arguments."""
+    """A reply that calls the probe tool, once for each set of arguments."""
     calls = [
         {"id": f"call0000{place}", "type": "function", "function": {"name": FUNCTION, "arguments": each}}
         for place, each in enumerate(arguments)
@@ -62,17 +56,17 @@ class Template:
         return with_single_calls(messages) if several and not self._takes_several_calls else messages
 
     def render(self, messages: Messages, tools: Tools = (), *, finished: bool = False, begun: bool = False) -> str:
-        """Ready for a new reply, unless the conversation is `finished` or its last reply is only `begun`."""
+        """Adds the generation prompt, unless the conversation is `finished` or its last reply is only `begun`."""
         messages = self.standard(messages)
         shown = [*self._adapted(messages[:-1]), messages[-1]] if begun else self._adapted(messages)
         options: dict[str, Any] = {"add_generation_prompt": not (begun or finished), "continue_final_message": begun}
         if tools:
             shown, options["tools"] = self._with_tools(shown, tools)
         if shown[0]["role"] == "system" and not self._shows_system:
-            shown = _joined([shown[0] | {"role": "user"}, *shown[1:2]], "\n\n") + shown[2:]
+            shown = _merged([shown[0] | {"role": "user"}, *shown[1:2]], "\n\n") + shown[2:]
         text = self._apply(shown, **options)
         for message in shown:
-            # Many templates pass over a role that they do not know. The model would then answer an empty question.
+            # Many templates skip a role that they do not know. The model would then answer an empty question.
             if message["role"] not in USUAL_ROLES and message["content"].strip() not in text:
                 roles = ", ".join(USUAL_ROLES)
                 raise BadRow(f"the model's chat template leaves out the role {message['role']!r}. Use one of {roles}")
@@ -80,14 +74,14 @@ class Template:
 
     def _apply(self, messages: Messages, **options: Any) -> str:
         if self._parts:
-            messages = [_in_parts(message, self.images) for message in messages]
+            messages = [_as_content_parts(message, self.images) for message in messages]
         try:
             return str(self.tokenizer.apply_chat_template(messages, **{**options, **self.variables, "tokenize": False}))
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(f"the model's chat template refuses the prompt: {error}") from None
 
     def _probe(self, messages: Messages, **options: Any) -> str:
-        """Empty if the template refuses."""
+        """Renders the messages, or returns an empty string if the template raises."""
         try:
             return self._apply(messages, **options)
         except BadRow:
@@ -97,7 +91,7 @@ class Template:
 
     @cached_property
     def opening(self) -> str:
-        """What stands before a lone question."""
+        """The text before the user's message in a one-message conversation."""
         return self._probe([ASKED]).partition(QUESTION)[0]
 
     @cached_property
@@ -106,7 +100,7 @@ class Template:
 
     @cached_property
     def bridge(self) -> str:
-        """What stands between a question and its reply, without any reasoning marker that the prompt fills in."""
+        """The text between a user's message and the reply, without any reasoning marker that the prompt prefills."""
         text = self._generation_prompt
         places = [text.find(word) for each in KNOWN if not each.final for word in (each.start, each.end)]
         return text[: min((place for place in places if place >= 0), default=None)]
@@ -122,7 +116,7 @@ class Template:
         return (header if MARKUP.search(header) else self.bridge).strip()
 
     def turn_in(self, text: str) -> str:
-        """What follows the bridge after the made-up question."""
+        """The text that follows the probe question and the bridge."""
         tail = text.partition(QUESTION)[2]
         return tail[common_length(tail, self.bridge) :]
 
@@ -142,7 +136,7 @@ class Template:
         """None if the template shows no sign of a model that reasons."""
         evidence = self._source + self._generation_prompt
         known = next((each for each in KNOWN if each.start in evidence or each.answer_marker in evidence), None)
-        if known and self.prefill.endswith((known.start, known.end)):  # This model sets no white space around them.
+        if known and self.prefill.endswith((known.start, known.end)):  # This model puts no white space around them.
             known = Reasoning(known.start, known.end)
         turn = self.turn_in(self._probe([ASKED, ANSWERED | {self.reasoning_key or "": THOUGHT}]))
         before, found, rest = turn.partition(THOUGHT)
@@ -158,7 +152,7 @@ class Template:
 
     @cached_property
     def _arguments_as(self) -> Any:
-        """`dict` or `json.dumps`: whichever the template takes a call's arguments from. None if it shows no calls."""
+        """`dict` or `json.dumps`, whichever form of arguments the template accepts. None if it renders no calls."""
         for form in (dict, json.dumps):
             text = self.turn_in(self._probe([ASKED, calling(form({"text": VALUE}))], tools=[TOOL]))
             if VALUE in text and FUNCTION in text and "{'text'" not in text:
@@ -175,14 +169,14 @@ class Template:
         return not self._arguments_as or self._probe([ASKED, twice], tools=[TOOL]).count(VALUE) == 2
 
     @cached_property
-    def _words_before_a_call_are_reasoning(self) -> bool:
-        """A format of channels, such as gpt-oss's, may have no other place for them."""
+    def _text_before_call_is_reasoning(self) -> bool:
+        """A channel format, such as gpt-oss's, may render the text before a call only as reasoning."""
         reply = self._call | {"content": ANSWER, self.reasoning_key or "": THOUGHT}
         return bool(self.reasoning and self.reasoning.final) and ANSWER not in self._probe([ASKED, reply])
 
     @cached_property
     def _shows_results(self) -> dict[bool, bool]:
-        """After a call in the template's own form, and without one."""
+        """Whether tool results are rendered after a native tool call (True) and after a plain reply (False)."""
         replies = {True: self._call, False: ANSWERED}
         return {called: NOTE in self._probe([ASKED, reply, RESULT], tools=[TOOL]) for called, reply in replies.items()}
 
@@ -194,9 +188,8 @@ class Template:
     def _tools_place(self) -> str | None:
         if FUNCTION in self._probe([ASKED], tools=[TOOL]):
             return "argument"
-        return (
-            "system" if FUNCTION in self._probe([{"role": "system", "content": "", "tools": FUNCTION}, ASKED]) else None
-        )
+        system = {"role": "system", "content": "", "tools": FUNCTION}
+        return "system" if FUNCTION in self._probe([system, ASKED]) else None
 
     @cached_property
     def _needs_descriptions(self) -> bool:
@@ -205,22 +198,22 @@ class Template:
 
     @cached_property
     def syntaxes(self) -> list[Syntax]:
-        """Those that the template or the vocabulary shows, and the two of most open models."""
+        """The call syntaxes found in the template or the vocabulary, plus the two that most open models use."""
         evidence = "".join([self._source, self._probe([ASKED, self._call]), *self.tokenizer.get_added_vocab()])
         return [syntax for syntax in SYNTAXES if syntax in (HERMES, TAGGED) or syntax.marker in evidence]
 
-    def _spelled_calls(self, calls: list[Call]) -> str:
+    def _calls_as_text(self, calls: list[Call]) -> str:
         return [syntax.write for syntax in self.syntaxes if syntax.write][-1](calls)
 
     def _with_tools(self, messages: Messages, tools: Tools) -> tuple[Messages, Tools | None]:
-        """The messages with what the template cannot say about the tools, and the tools that it can show itself."""
+        """Adds tool information that the template cannot render to the messages. Also returns the tools it can."""
         tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
         functions, place = [tool["function"] for tool in tools], self._tools_place
         if place == "argument" and self._needs_descriptions:
             tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
         notes = [] if place else [tool_listing(tools)]
         if not self._arguments_as:
-            example = self._spelled_calls([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
+            example = self._calls_as_text([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
             example = example.replace('"NAME", "arguments": {"KEY": "VALUE"}', '..., "arguments": {...}')
             notes.append(f"To call {'a tool' if place else 'one'}, write {example}")
         elif not place:
@@ -244,7 +237,7 @@ class Template:
                 called = "tool_calls" in adapted[-1]
             elif message["role"] == "tool" and not self._shows_results[called]:
                 said = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-                adapted += _joined([adapted.pop(), said], "\n") if previous["role"] == "tool" and adapted else [said]
+                adapted += _merged([adapted.pop(), said], "\n") if previous["role"] == "tool" and adapted else [said]
             else:
                 adapted.append(message)
         return adapted
@@ -253,7 +246,7 @@ class Template:
         calls, key = message.get("tool_calls"), self.reasoning_key
         if key:
             thought, answer = reasoning_and_answer(message, self.reasoning)
-            if calls and self._words_before_a_call_are_reasoning:
+            if calls and self._text_before_call_is_reasoning:
                 thought, answer = "\n\n".join(filter(None, [thought, answer])), ""
             message = {name: value for name, value in message.items() if name not in REASONING_KEYS}
             message |= {"content": answer} | ({key: thought} if thought else {})
@@ -263,7 +256,7 @@ class Template:
             encode = dict if form is dict else lambda arguments: json.dumps(arguments, ensure_ascii=False)
             functions = [call["function"] | {"arguments": encode(call["function"]["arguments"])} for call in calls]
             return message | {"tool_calls": [c | {"function": f} for c, f in zip(calls, functions, strict=True)]}
-        lines = [message["content"], self._spelled_calls([call["function"] for call in calls])]
+        lines = [message["content"], self._calls_as_text([call["function"] for call in calls])]
         return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": "\n".join(filter(None, lines))}
 
 
@@ -272,15 +265,15 @@ def tool_listing(tools: Tools) -> str:
     return "\n".join(["You have these tools:", *lines])
 
 
-def _joined(messages: Messages, separator: str) -> Messages:
-    """One message in place of two of the same role."""
+def _merged(messages: Messages, separator: str) -> Messages:
+    """Merges two messages into one if they have the same role."""
     if len(messages) < 2 or messages[0]["role"] != messages[1]["role"]:
         return messages
     return [messages[1] | {"content": messages[0]["content"] + separator + messages[1]["content"]}]
 
 
-def _in_parts(message: Message, images: bool) -> Message:
-    """The form in which templates for images take a message."""
+def _as_content_parts(message: Message, images: bool) -> Message:
+    """Converts the content to the list of text and image parts that multimodal templates expect."""
     pieces = filter(None, re.split(f"({PLACEHOLDER})", message["content"]))
     parts = [{"type": "image"} if images and p == PLACEHOLDER else {"type": "text", "text": p} for p in pieces]
     return message | {"content": parts or [{"type": "text", "text": ""}]}

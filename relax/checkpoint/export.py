@@ -33,7 +33,7 @@ def is_occupied(target: Path) -> bool:
 
 
 def refuse_unwritable(target: Path) -> None:
-    """Tries a write, since permissions say nothing of a read-only file system or of a name that is too long."""
+    """Tries a write, since permissions do not reveal a read-only file system or a name that is too long."""
     if is_occupied(target):
         raise UsageError(f"{target} already exists and is not an empty folder. Choose another, or remove it.")
     real = Path(os.path.realpath(target))
@@ -47,7 +47,7 @@ def refuse_unwritable(target: Path) -> None:
 
 @contextlib.contextmanager
 def whole_or_nothing(target: Path) -> Iterator[Path]:
-    """An empty folder, whose files become those of `target` if all goes well."""
+    """Yields an empty temporary folder, and moves its files to `target` if the block succeeds."""
     refuse_unwritable(target)
     real = Path(os.path.realpath(target))
     try:
@@ -55,7 +55,7 @@ def whole_or_nothing(target: Path) -> Iterator[Path]:
         # A folder that exists may be a mount point, which cannot be replaced.
         with tempfile.TemporaryDirectory(prefix=".export-", dir=real if real.exists() else real.parent) as scratch:
             (folder := Path(scratch) / "model").mkdir()
-            mode = folder.stat().st_mode  # As the umask has it. safetensors would let only the owner read.
+            mode = folder.stat().st_mode  # Follows the umask. safetensors would let only the owner read.
             yield folder
             for path in (folder, *folder.rglob("*")):
                 path.chmod(mode & (0o7777 if path.is_dir() else 0o666))

@@ -8,7 +8,7 @@ from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.errors import UsageError
 
-# Each decides the order of the data, the place in the schedule, or the meaning of the saved state.
+# Each of these affects the data order, the position in the schedule, or the meaning of the saved state.
 FIXED = (
     "train_backend",
     "seed",
@@ -25,7 +25,7 @@ BLOCK = 1 << 16
 
 
 def weights_fingerprint(model: Path) -> str:
-    """Tells models apart by a few blocks of their weights, so a model may move but not change."""
+    """Hashes a few blocks of each weight file, so the fingerprint depends on the weights and not on their path."""
     digest = hashlib.sha256()
     for file in sorted(model.glob("*.safetensors")) or sorted(model.glob("pytorch_model*.bin")):
         size = file.stat().st_size

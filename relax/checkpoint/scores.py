@@ -1,4 +1,4 @@
-"""What a reward and a held-out score depend on, so that only like is compared with like."""
+"""Fingerprints what rewards and held-out scores depend on, so that only comparable scores are compared."""
 
 import contextlib
 import hashlib
@@ -13,18 +13,18 @@ from relax.config.episodes import DRIVERS
 from relax.config.settings import Settings
 from relax.importing import GIVEN, given, is_path
 
-_OF_THE_REWARD = {
+_REWARD_SETTINGS = {
     *("rm_type", "custom_rm_path", "rm_weights", "reward_key", "rm_format_regex", "rm_url", "reward_model"),
     *("genrm_model_path", "genrm_template", "genrm_rubric", "genrm_verdict", "genrm_sampling_config", *DRIVERS),
 }
-_OF_THE_EVALUATION = {
+_EVAL_SETTINGS = {
     *("n_samples_per_eval_prompt", "eval_temperature", "eval_top_p", "eval_max_response_len"),
     *("rollout_max_response_len", "system_prompt", "max_turns", "dpo_beta"),
 }
 
 
-def _code(path: str) -> str:
-    """The function's name, and the text of the file that holds it. The file may move."""
+def _code_id(path: str) -> str:
+    """Identifies a function by its name and the contents of its file, so that the file may move."""
     where, _, name = path.rpartition(":" if ":" in path else ".")
     with contextlib.suppress(ImportError, ValueError, OSError, TypeError):
         if path.startswith(GIVEN):
@@ -41,17 +41,17 @@ def _digest(value: Any) -> str:
 
 
 def reward_fingerprint(settings: Settings) -> str:
-    values = settings.model_dump(mode="json", include=_OF_THE_REWARD)
+    values = settings.model_dump(mode="json", include=_REWARD_SETTINGS)
     for name in ("custom_rm_path", "environment", "agent", "custom_generate_function_path"):
-        values[name] = values[name] and _code(values[name])
-    values["tools"] = list(map(_code, settings.tools))
-    values["rm_weights"] = {_code(term) if is_path(term) else term: w for term, w in settings.rm_weights.items()}
+        values[name] = values[name] and _code_id(values[name])
+    values["tools"] = list(map(_code_id, settings.tools))
+    values["rm_weights"] = {_code_id(term) if is_path(term) else term: w for term, w in settings.rm_weights.items()}
     values["reward_model"] = settings.reward_model and Path(settings.reward_model).name
     values["genrm_model_path"] = settings.genrm_model_path and Path(settings.genrm_model_path).name
     return _digest(values)
 
 
 def score_scale(settings: Settings, held_out: Iterable[str]) -> str:
-    """Equal for checkpoints whose scores can be compared. `held_out` are the fingerprints of the sets."""
-    sampling = settings.model_dump(mode="json", include=_OF_THE_EVALUATION)
+    """A digest that is equal for checkpoints with comparable scores. `held_out` has the data sets' fingerprints."""
+    sampling = settings.model_dump(mode="json", include=_EVAL_SETTINGS)
     return _digest([reward_fingerprint(settings.for_evaluation()), sampling, sorted(held_out)])

@@ -1,7 +1,7 @@
 """A run's checkpoints on disk.
 
-One is written under a hidden name, and takes its own by a rename once every byte is on the disk. So a folder named
-`step-N` was whole when it was made, and its manifest tells whether it still is.
+A checkpoint is written under a hidden name, synced to disk, and then renamed. So a folder named `step-N` was
+complete when it was created, and its manifest shows whether it is still intact.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class Checkpoint:
         """Raises ValueError unless the files, or those of one subfolder, are as they were written."""
         for name, expected in self.files.items():
             file = self.folder / name
-            if name.startswith(under) and not (file.is_file() and _measure(file) == expected):
+            if name.startswith(under) and not (file.is_file() and _size_and_crc(file) == expected):
                 raise ValueError(f"its {name} is missing or altered")
 
 
@@ -60,7 +60,7 @@ def _checksum_of(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _measure(file: Path) -> list[int]:
+def _size_and_crc(file: Path) -> list[int]:
     size = checksum = 0
     with file.open("rb") as stream:
         while block := stream.read(1 << 22):
@@ -68,7 +68,7 @@ def _measure(file: Path) -> list[int]:
     return [size, checksum]
 
 
-def _make_durable(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -81,12 +81,12 @@ class CheckpointStore:
         self.root = run_dir / "checkpoints"
 
     def folders(self) -> dict[int, Path]:
-        """By step, newest first."""
+        """The checkpoint folders by step, newest first."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
         return dict(sorted(((int(name[1]), self.root / name[0]) for name in names if name), reverse=True))
 
     def latest(self, under: str = "") -> Checkpoint | None:
-        """The newest whole checkpoint. Damaged ones are passed over, but never taken for a run that has none."""
+        """The newest intact checkpoint, or None if there are none. Raises UsageError if all of them are damaged."""
         damage = []
         for folder in self.folders().values():
             try:
@@ -114,17 +114,17 @@ class CheckpointStore:
 
     def commit(self, staged: Path, step: int, state: dict[str, Any], score: float | None = None) -> Path:
         paths = sorted(staged.rglob("*"))
-        files = {path.relative_to(staged).as_posix(): _measure(path) for path in paths if path.is_file()}
+        files = {path.relative_to(staged).as_posix(): _size_and_crc(path) for path in paths if path.is_file()}
         manifest = {"format": FORMAT, "version": VERSION, "step": step, "score": score, "state": state, "files": files}
         (staged / MANIFEST).write_text(json.dumps(manifest | {"crc32": _checksum_of(manifest)}))
         for path in [*paths, staged / MANIFEST, staged]:
-            _make_durable(path)
+            _fsync(path)
         folder = staged.rename(self.root / f"step-{step:06d}")
-        _make_durable(self.root)
+        _fsync(self.root)
         return folder
 
     def set_aside_after(self, step: int) -> None:
-        """Frees the names of the damaged checkpoints that a resume passed over, and keeps their contents."""
+        """Renames the damaged checkpoints that a resume skipped, which frees their names and keeps their contents."""
         for number, folder in self.folders().items():
             if number > step:
                 aside = folder.with_name(f"damaged-{folder.name}")
@@ -132,7 +132,7 @@ class CheckpointStore:
                 folder.rename(aside)
 
     def prune(self, keep: int, also: Iterable[int] = ()) -> None:
-        """Keeps the newest `keep`, the steps in `also`, and on each scale of scores the one with the best."""
+        """Keeps the newest `keep` checkpoints, the steps in `also`, and the best-scoring one of each score scale."""
         folders = self.folders()
         best: dict[str | None, tuple[float, int]] = {}
         for step, folder in folders.items():
@@ -143,5 +143,5 @@ class CheckpointStore:
         kept = {*list(folders)[:keep], *also, *(step for _, step in best.values())}
         for step in folders.keys() - kept:
             self.discard_unfinished()
-            folders[step].rename(self.root / ".unfinished")  # Half deleted, it must not pass for a checkpoint.
+            folders[step].rename(self.root / ".unfinished")  # A partly deleted folder must not look valid.
         self.discard_unfinished()

@@ -1,4 +1,4 @@
-"""Reads tensors out of files, and runs none of the code that a pickle may hold."""
+"""Reads tensors from files without running any code that a pickle may contain."""
 
 import enum
 import json
@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from relax.convert.names import Weights
 from relax.errors import UsageError
 
-# The plain records that a distributed checkpoint's index is made of.
-_HARMLESS = {
+# The data-only classes and helpers that a distributed checkpoint's metadata is made of.
+_ALLOWED_GLOBALS = {
     "torch.distributed.checkpoint.metadata": {
         *("Metadata", "MetadataIndex", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
         *("TensorProperties", "StorageMeta", "_MEM_FORMAT_ENCODING"),
@@ -61,33 +61,33 @@ def read_tensors(file: Path) -> Weights:
 
 
 def _enum_member(kind: Any, name: str) -> enum.Enum:
-    """The first releases of Python 3.11 pickle one as a call of `getattr`."""
+    """Replaces `getattr`, which early Python 3.11 releases use to pickle an enum member."""
     if not isinstance(kind, enum.EnumType):
         raise pickle.UnpicklingError("it names builtins.getattr, which could run code")
     member: enum.Enum = kind[name]
     return member
 
 
-class _Records(pickle.Unpickler):
+class _RestrictedUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):
             return _enum_member
-        if name not in _HARMLESS.get(module, ()):
+        if name not in _ALLOWED_GLOBALS.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
         return super().find_class(module, name)
 
 
-class _Reader(dcp.FileSystemReader):
-    """torch's own unpickles the index without looking."""
+class _RestrictedReader(dcp.FileSystemReader):
+    """Restricts what the metadata may unpickle. torch's own reader does not."""
 
     def read_metadata(self, *_: Any, **__: Any) -> Any:
         with (Path(self.path) / ".metadata").open("rb") as file:
-            return _Records(file).load()
+            return _RestrictedUnpickler(file).load()
 
 
 def read_distributed(folder: Path) -> Weights:
-    """The model's tensors, whole, without an optimizer's or any prefix that its trainer put before their names."""
-    reader = _Reader(folder)
+    """Reads the unsharded model tensors, without optimizer state or any prefix that the trainer gave their names."""
+    reader = _RestrictedReader(folder)
     try:
         entries = reader.read_metadata().state_dict_metadata
         tensors = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}

@@ -1,4 +1,4 @@
-"""Tells which format a checkpoint has, reads it, writes another, and compares the two."""
+"""Detects a checkpoint's format, reads it, writes it in another format, and verifies the result."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from huggingface_hub import save_torch_state_dict
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from relax.backends import models
 from relax.checkpoint.export import whole_or_nothing
@@ -21,7 +22,7 @@ from relax.errors import RelaxError, UsageError
 FORMATS = {"hf": "Hugging Face", "meta": "Meta", "torchtune": "torchtune", "dcp": "PyTorch distributed"}
 TORCHTUNE_FILE = "torchtune_model.pt"
 _NOT_WEIGHTS = ("rope.freqs", "rotary_emb.inv_freq")
-_COMPANIONS = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.jinja")
+_TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.jinja")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Model:
     format: str
     config: Any
     weights: Weights
-    """Under Hugging Face's names, with a tied head left out."""
+    """The tensors under Hugging Face's names, without a tied output head."""
     folder: Path
 
 
@@ -44,14 +45,11 @@ def _hugging_face_files(folder: Path) -> list[Path]:
     return []
 
 
-def _stored(path: Path) -> tuple[str | None, Weights]:
-    """The format, unless only the tensors' names can tell, and the tensors as they are named on disk."""
+def _read_raw(path: Path) -> tuple[str | None, Weights]:
+    """Returns the format (None if only the tensor names can tell), and the tensors as they are named on disk."""
     folder = path.parent if path.is_file() else path
-    if (
-        (folder / meta.PARAMS).exists()
-        and any(folder.glob("consolidated.*.pth"))
-        and (path == folder or path.match("consolidated.*"))
-    ):
+    has_meta_files = (folder / meta.PARAMS).exists() and any(folder.glob("consolidated.*.pth"))
+    if has_meta_files and (path == folder or path.match("consolidated.*")):
         return "meta", meta.read_shards(folder)
     if path.is_file():
         return None, read_tensors(path)
@@ -63,18 +61,16 @@ def _stored(path: Path) -> tuple[str | None, Weights]:
     if len(candidates := [file for file in candidates if not file.name.startswith(("recipe_state", "adapter"))]) == 1:
         return None, read_tensors(candidates[0])
     found = (
-        f"Name one of {', '.join(sorted(file.name for file in candidates))}."
-        if candidates
-        else (
-            "Expected are model.safetensors or pytorch_model.bin, or an index of them; consolidated.00.pth with "
-            "params.json; one .pt file; or .metadata."
-        )
+        "Expected are model.safetensors or pytorch_model.bin, or an index of them; consolidated.00.pth with "
+        "params.json; one .pt file; or .metadata."
     )
+    if candidates:
+        found = f"Name one of {', '.join(sorted(file.name for file in candidates))}."
     raise UsageError(f"cannot tell which checkpoint {path} holds. {found}")
 
 
 def read(path: Path, config_file: Path | None = None) -> Model:
-    kind, weights = _stored(path)
+    kind, weights = _read_raw(path)
     weights = {name: weight for name, weight in weights.items() if not name.endswith(_NOT_WEIGHTS)}
     folder, naming = path.parent if path.is_file() else path, names.naming_of(weights)
     if config_file or (folder / "config.json").exists():
@@ -95,8 +91,6 @@ def read(path: Path, config_file: Path | None = None) -> Model:
 
 
 def _check_shapes(weights: Weights, config: Any, path: Path) -> None:
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-
     kind = AutoModelForSequenceClassification if models.has_score_head(config) else AutoModelForCausalLM
     with torch.device("meta"):
         skeleton = kind.from_config(config)
@@ -122,13 +116,15 @@ def _write(model: Model, kind: str, folder: Path, max_shard_size: str) -> None:
         torch.save(weights, folder / TORCHTUNE_FILE)
     model.config.dtype = next(iter(model.weights.values())).dtype
     model.config.save_pretrained(folder)
-    for file in (file for pattern in (*_COMPANIONS, *models.COMPANION_FILES) for file in model.folder.glob(pattern)):
+    for file in (
+        file for pattern in (*_TOKENIZER_FILES, *models.COMPANION_FILES) for file in model.folder.glob(pattern)
+    ):
         if file.is_file():
             shutil.copyfile(file, folder / file.name)
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
+def _bit_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Compares bits, so that a NaN equals itself."""
     alike = first.shape == second.shape and first.dtype == second.dtype
     return alike and torch.equal(first.flatten().view(torch.uint8), second.flatten().view(torch.uint8))
 
@@ -139,5 +135,5 @@ def convert(model: Model, kind: str, target: Path, max_shard_size: str = "4GB") 
         _write(model, kind, folder, max_shard_size)
         written = read(folder).weights
         for name in written.keys() | model.weights.keys():
-            if name not in written or name not in model.weights or not _same(written[name], model.weights[name]):
+            if name not in written or name not in model.weights or not _bit_equal(written[name], model.weights[name]):
                 raise RelaxError(f"the converted checkpoint differs from its source in {name}, and was not kept.")

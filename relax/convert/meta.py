@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import LlamaConfig
 
 from relax.convert.files import read_json, read_tensors
 from relax.convert.names import Weights
@@ -32,8 +33,6 @@ def _rope_factor(width: int) -> float:
 
 
 def config_of(file: Path, weights: Weights) -> Any:
-    from transformers import LlamaConfig
-
     params = read_json(file)
     try:
         width, theta = params["dim"], params.get("rope_theta", 10_000.0)
@@ -58,7 +57,7 @@ def config_of(file: Path, weights: Weights) -> Any:
             eos_token_id=[128_001, 128_009] if llama3 else 2,
             architectures=["LlamaForCausalLM"],
         )
-    except Exception as error:  # transformers has its own kinds for a config's faults.
+    except Exception as error:  # transformers raises its own exception types for an invalid config.
         what = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise UsageError(f"{file} does not describe these weights: {what}.") from None
 

@@ -12,12 +12,12 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FAMILIES = ("llama", "mistral")
 
 # Hugging Face's name, Meta's, and torchtune's.
-_OUTSIDE = (
+_NON_LAYER_NAMES = (
     (EMBEDDING, "tok_embeddings.weight", "tok_embeddings.weight"),
     ("model.norm.weight", "norm.weight", "norm.scale"),
     (HEAD, "output.weight", "output.weight"),
 )
-_IN_A_LAYER = (
+_LAYER_NAMES = (
     ("self_attn.q_proj.weight", "attention.wq.weight", "attn.q_proj.weight"),
     ("self_attn.k_proj.weight", "attention.wk.weight", "attn.k_proj.weight"),
     ("self_attn.v_proj.weight", "attention.wv.weight", "attn.v_proj.weight"),
@@ -42,12 +42,12 @@ def _names(config: Any, naming: str) -> dict[str, str]:
         )
     column, names = _COLUMNS[naming], dict[str, str]()
     for layer in range(config.num_hidden_layers):
-        names |= {f"model.layers.{layer}.{row[0]}": f"layers.{layer}.{row[column]}" for row in _IN_A_LAYER}
-    return names | {row[0]: row[column] for row in _OUTSIDE}
+        names |= {f"model.layers.{layer}.{row[0]}": f"layers.{layer}.{row[column]}" for row in _LAYER_NAMES}
+    return names | {row[0]: row[column] for row in _NON_LAYER_NAMES}
 
 
-def _rotary_order(name: str, weight: torch.Tensor, config: Any, *, interleave: bool) -> torch.Tensor:
-    """A head's rows rotate in pairs. Hugging Face pairs row i with i + half a head, the others row 2i with 2i + 1."""
+def _permute_rope(name: str, weight: torch.Tensor, config: Any, *, interleave: bool) -> torch.Tensor:
+    """RoPE rotates pairs of rows. Hugging Face pairs row i with i + head_dim / 2, and the others 2i with 2i + 1."""
     if not (projection := re.search(r"\.([qk])_proj\.weight$", name)):
         return weight
     heads = config.num_attention_heads if projection[1] == "q" else config.num_key_value_heads
@@ -67,10 +67,10 @@ def from_hugging_face(weights: Weights, config: Any, naming: str) -> Weights:
     _refuse_unknown(weights, names.keys(), naming)
     if naming == "meta":
         weights = {HEAD: weights[EMBEDDING]} | weights
-    return {names[name]: _rotary_order(name, weight, config, interleave=True) for name, weight in weights.items()}
+    return {names[name]: _permute_rope(name, weight, config, interleave=True) for name, weight in weights.items()}
 
 
 def to_hugging_face(weights: Weights, config: Any, naming: str) -> Weights:
     names = {theirs: ours for ours, theirs in _names(config, naming).items()}
     _refuse_unknown(weights, names.keys(), naming)
-    return {names[name]: _rotary_order(names[name], w, config, interleave=False) for name, w in weights.items()}
+    return {names[name]: _permute_rope(names[name], w, config, interleave=False) for name, w in weights.items()}

@@ -12,7 +12,7 @@ from relax.data.records import MAX_ROW_CHARACTERS, Reading, Records
 from relax.errors import BadRow
 
 BATCH_ROWS = 256
-# Text shrinks by about four. A column that shrank this much may hold values far larger than its file.
+# Text compresses about fourfold. A column with these compression ratios may hold values far larger than its file.
 SUSPECT_RATIO, BOMB_RATIO = 15, 500
 
 
@@ -55,7 +55,7 @@ def records_of(batches: Iterable[Any], reading: Reading) -> Records:
         for record in batch.to_pylist():
             number += 1
             for field in narrow:
-                record[field.name] = _as_written(record[field.name], field.type)
+                record[field.name] = _shorten_floats(record[field.name], field.type)
             yield number, record
 
 
@@ -63,10 +63,10 @@ def _has_float32(kind: Any) -> bool:
     return pyarrow.types.is_float32(kind) or any(_has_float32(kind.field(n).type) for n in range(kind.num_fields))
 
 
-def _as_written(value: Any, kind: Any) -> Any:
-    """A float32 as its shortest decimal: 0.1, and not 0.10000000149011612."""
+def _shorten_floats(value: Any, kind: Any) -> Any:
+    """Converts each float32 to its shortest decimal: 0.1, not 0.10000000149011612."""
     if isinstance(value, dict):
-        return {key: _as_written(inner, kind.field(key).type) for key, inner in value.items()}
+        return {key: _shorten_floats(inner, kind.field(key).type) for key, inner in value.items()}
     if isinstance(value, list) and kind.num_fields:
-        return [_as_written(inner, kind.field(0).type) for inner in value]
+        return [_shorten_floats(inner, kind.field(0).type) for inner in value]
     return float(str(np.float32(value))) if isinstance(value, float) and pyarrow.types.is_float32(kind) else value

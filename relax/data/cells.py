@@ -36,13 +36,14 @@ def column_names(record: dict[str, Any]) -> list[str]:
     return names
 
 
-def listed(names: list[str]) -> str:
+def join_names(names: list[str]) -> str:
     return ", ".join(f"{name:.40}" for name in names[:40]) + (", ..." if len(names) > 40 else "")
 
 
 def missing_column(record: dict[str, Any], key: str, flag: str, line: int | None = None) -> BadRow:
     names = column_names(record)
-    problem = f"there is no column {key!r}. The row has: {listed(names)}.{suggestion(key, names)} Add it, or set {flag}"
+    problem = f"there is no column {key!r}. The row has: {join_names(names)}."
+    problem += f"{suggestion(key, names)} Add it, or set {flag}"
     if (schema := schema_of(record)) != "prompts":
         problem += f". As it stands it is {SCHEMA_NAMES[schema]}"
     return BadRow(problem, line)
@@ -81,18 +82,18 @@ def find(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
     column, rest = place
     if not rest:
         return record[column]
-    inner = unpacked(record[column])
+    inner = parse_cell(record[column])
     return find(inner, (rest,)) if isinstance(inner, dict) else ABSENT
 
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+    return value is None or value is ABSENT or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-def unpacked(value: Any) -> Any:
-    """The list or object that a cell holds as text: in JSON, or as pandas writes it."""
+def parse_cell(value: Any) -> Any:
+    """Parses a cell that holds a list or object as JSON or as pandas writes it. Other values are unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError):
             return from_json(value)
@@ -101,7 +102,7 @@ def unpacked(value: Any) -> Any:
 
 
 def python_value(text: str, transformer: ast.NodeTransformer | None = None) -> Any:
-    """An array from NumPy is printed with line breaks where the commas would be."""
+    """Parses a Python literal. NumPy prints an array with line breaks where the commas would be."""
     return as_literal(text.replace("}\n {", "}, {"), transformer)
 
 
@@ -121,7 +122,7 @@ def text_or_chat(value: Any, what: str = "prompt") -> str | Messages:
         except UnicodeDecodeError:
             raise BadRow(f"the {what} is binary data, not text") from None
     if isinstance(value, str):
-        if not CHAT_AS_TEXT.match(value) or not isinstance(chat := unpacked(value), list):
+        if not CHAT_AS_TEXT.match(value) or not isinstance(chat := parse_cell(value), list):
             return value
         value = chat
     if isinstance(value, list):

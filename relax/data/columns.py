@@ -8,13 +8,12 @@ from relax.config.data import DataSettings
 from relax.config.registry import Schema
 from relax.config.rewards import RewardSettings
 from relax.data import images
-from relax.data.cells import ABSENT, find, is_blank, missing_column, number_as_text, text_or_chat, unpacked
+from relax.data.cells import ABSENT, find, is_blank, missing_column, number_as_text, parse_cell, text_or_chat
 from relax.errors import BadRow
 from relax.sample import Messages
 
 LABEL_KEYS = ("label", "reward_model.ground_truth")
 METADATA_KEYS = ("metadata", "extra_info")
-
 
 Extras = dict[str, Any] | None
 """A row's `tools`, `images` and, for a text prompt, its `system` message, if it has any."""
@@ -38,14 +37,14 @@ class Columns:
         self._label_keys = label_keys(settings)
         self._metadata_keys = metadata_keys(settings)
         self._has_reward = isinstance(settings, RewardSettings)
-        self._label_reader = self._reader_of_labels()
+        self._label_reward = self._reward_needing_label()
         self._found_label = self._found_metadata = self.has_extra_info = False
         self._unlabelled: BadRow | None = None
         self.first: dict[str, Any] = {}
         """The first record that is not blank."""
 
     def finish(self) -> None:
-        """Raises for what shows only once every record has been read."""
+        """Raises the errors that can be detected only after every record has been read."""
         if not self.first:
             raise BadRow("there are no rows")
         if self._unlabelled and (self._found_label or self._settings.label_key):
@@ -54,11 +53,11 @@ class Columns:
             raise missing_column(self.first, self._settings.metadata_key, "--metadata-key")
 
     def read(self, record: Any, line: int) -> Row | None:
-        """None for a blank row."""
+        """Returns None for a blank row."""
         if not isinstance(record, dict):
             raise BadRow(f'a row must be an object such as {{"prompt": ..., "label": ...}}, not {record!r:.60}')
         prompt = find(record, self._input_keys)
-        if prompt is ABSENT or is_blank(prompt):
+        if is_blank(prompt):
             if all(map(is_blank, record.values())):
                 return None
             if prompt is ABSENT:
@@ -69,31 +68,31 @@ class Columns:
         label = self._label(record, metadata.get("rm_type"), line)
         return Row(prompt, label, metadata, extras_of(record, prompt, self._settings, self._folders))
 
-    def _reader_of_labels(self, rm_type: Any = None) -> str | None:
+    def _reward_needing_label(self, rm_type: Any = None) -> str | None:
         return next(filter(self._rewards.reads_label, self._rewards.reward_terms(rm_type)), None)
 
     def _label(self, record: dict[str, Any], rm_type: Any, line: int) -> Any:
-        reader = self._label_reader
+        reward = self._label_reward
         if rm_type and self._has_reward:
             try:
-                reader = self._reader_of_labels(rm_type)
+                reward = self._reward_needing_label(rm_type)
             except ValueError as problem:
                 raise BadRow(str(problem)) from None
         label = find(record, self._label_keys)
         if label is ABSENT:
-            if reader:
+            if reward:
                 raise missing_column(record, self._label_keys[0], "--label-key")
             if not (self._unlabelled or rm_type):
                 self._unlabelled = missing_column(record, self._label_keys[0], "--label-key", line)
             return None
         self._found_label = True
         if is_blank(label):
-            if reader:
-                raise BadRow(f"the label is empty, and the {reader} reward needs one")
+            if reward:
+                raise BadRow(f"the label is empty, and the {reward} reward needs one")
             return None
-        if reader and isinstance(label, dict):
+        if reward and isinstance(label, dict):
             raise BadRow(
-                f"the {reader} reward needs a label that is text, but this is an object with {', '.join(label)}. "
+                f"the {reward} reward needs a label that is text, but this is an object with {', '.join(label)}. "
                 "Reach into it with --label-key COLUMN.KEY"
             )
         return number_as_text(label)
@@ -103,9 +102,9 @@ class Columns:
         self._found_metadata |= value is not ABSENT
         if value is not ABSENT and not (self.has_extra_info or self._settings.metadata_key):
             self.has_extra_info = find(record, METADATA_KEYS[:1]) is ABSENT
-        if value is ABSENT or is_blank(value):
+        if is_blank(value):
             metadata = {}
-        elif isinstance(parsed := unpacked(value), dict):
+        elif isinstance(parsed := parse_cell(value), dict):
             metadata = parsed
         else:
             metadata = {self._metadata_keys[0]: value}
@@ -113,7 +112,7 @@ class Columns:
 
 
 def input_keys(settings: DataSettings) -> tuple[str, ...]:
-    """ChatLLaMA's files say `user_input`."""
+    """The candidate prompt columns. ChatLLaMA's files use `user_input`."""
     return ("prompt", "user_input") if settings.input_key == "prompt" else (settings.input_key,)
 
 
@@ -131,7 +130,7 @@ def extras_of(
     """Every image is read and decoded here, so that a broken one stops a job before it starts."""
     extras: dict[str, Any] = {}
     if settings.tool_key and (tools := _as_list(record, settings.tool_key, "--tool-key")):
-        if not all(isinstance(unpacked(tool), dict) for tool in tools):
+        if not all(isinstance(parse_cell(tool), dict) for tool in tools):
             raise BadRow(f"the tools must be a list of objects in JSON Schema, not {tools!r:.60}")
         extras["tools"] = tools
     if key := settings.multimodal_keys.get("image"):
@@ -147,5 +146,5 @@ def extras_of(
 def _as_list(record: dict[str, Any], key: str, flag: str) -> list[Any]:
     if (value := find(record, (key,))) is ABSENT:
         raise missing_column(record, key, flag)
-    value = unpacked(value)
+    value = parse_cell(value)
     return value if isinstance(value, list) else [] if is_blank(value) else [value]

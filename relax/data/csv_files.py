@@ -29,7 +29,7 @@ def read_csv(text: TextIO, input_key: str, reading: Reading) -> Records:
     names = [name.strip() for name in header]
     while names and not names[-1]:
         names.pop()
-    # A space at a cell's edge cannot be seen in a spreadsheet. Only in a prompt is it likely to be meant.
+    # Spreadsheets hide leading and trailing spaces, so they are likely to be intended only in a prompt.
     trimmed = [padded or fold(name) != fold(input_key) for name in names]
     for number, cells in rows:
         if cells == header or not any(map(str.strip, cells)):
@@ -87,7 +87,7 @@ def _rows(text: TextIO, above: int, dialect: dict[str, Any]) -> Iterator[tuple[i
 
 
 def _is_quoted(text: TextIO, above: int, dialect: dict[str, Any], reading: Reading) -> bool:
-    """Stray quotes in TSV may happen to pair up. They show by joining lines of which each is a whole row."""
+    """Whether a TSV uses quoting. Stray quotes that pair up are detected because they join complete rows."""
     try:
         rows = _rows(text, above, dialect)
         joined = next((n for n, cells in rows if any("\n" in cell for cell in cells)), None)

@@ -38,11 +38,11 @@ def _split(splits: Collection[str], split: str, reading: Reading) -> str:
 def text_files(name: str, config: str, split: str, reading: Reading) -> list[Path] | None:
     """The JSON or CSV files of a split, downloaded if need be. None if it is stored otherwise, or cannot be found.
 
-    The library would guess their columns' types, and make 7 of "007" and a time of "2024-01-15".
+    The `datasets` library would infer column types, and turn "007" into 7 and "2024-01-15" into a timestamp.
     """
     datasets, builder = _library(), None
     if reading.version > 1 and not is_saved(Path(name)):
-        with contextlib.suppress(Exception):  # Loading it says why.
+        with contextlib.suppress(Exception):  # `read_data_set` reports the error later.
             builder = datasets.load_dataset_builder(name, config or None)
     if not builder or builder.name not in ("json", "csv") or getattr(builder.config, "field", None):
         return None
@@ -59,7 +59,7 @@ def read_data_set(name: str, config: str, split: str, reading: Reading) -> Recor
     datasets = _library()
     try:
         loaded = datasets.load_from_disk(name) if is_saved(Path(name)) else _load(datasets, name, config or None)
-    except Exception as error:  # The library, the hub's client and Arrow each raise their own kinds.
+    except Exception as error:  # The library, the hub's client and Arrow each have their own exceptions.
         reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
         what = "cannot load it as" if Path(name).is_dir() else "there is no such file, and it does not load as"
         raise BadRow(f"{what} a Hugging Face data set (NAME[:CONFIG]:SPLIT): {reason}") from None
@@ -81,7 +81,7 @@ def read_in_memory(rows: Any, reading: Reading) -> tuple[Kind, Records]:
         if not all(hasattr(split, "features") for split in rows.values()):
             raise BadRow("this is a dict. Give a list with one dict for each row")
         rows = rows[_split(rows, "", reading)]
-    if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":  # Not under a transform.
+    if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type") != "custom":  # It has no transform.
         return "arrow", records_of(rows.with_format("arrow").iter(BATCH_ROWS), reading)
     if hasattr(rows, "__arrow_c_stream__"):
         return "arrow", records_of(pyarrow.table(rows).to_batches(BATCH_ROWS), reading)

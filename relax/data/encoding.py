@@ -21,7 +21,7 @@ class Placeholders(Protocol):
 
 
 class PromptEncoder:
-    """`tokenizer` is one from transformers. A huge prompt is encoded only far enough to pass `max_tokens`."""
+    """Takes a transformers tokenizer. A huge prompt is encoded only far enough to exceed `max_tokens`."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class PromptEncoder:
         self._special = [token.content for token in added if token.special and len(token.content) > 1]
 
     def rendered(self, prompt: str | Messages) -> str | None:
-        """The text of a prompt that has been through the template already. Data sets also keep one as a message."""
+        """The prompt's text if it is already templated, else None. Data sets may store it as a single user message."""
         if isinstance(prompt, list) and (len(prompt) > 1 or prompt[0]["role"] != "user"):
             return None
         text = prompt if isinstance(prompt, str) else prompt[0]["content"]
@@ -53,7 +53,7 @@ class PromptEncoder:
         return isinstance(prompt, str) and not self._wraps_text and not self.rendered(prompt)
 
     def as_chat(self, prompt: str | Messages, system: str | None = None) -> Messages | None:
-        """None for text that the model sees as it is. `system` is the row's own system message."""
+        """The prompt as messages, or None if it needs no template. `system` is the row's own system message."""
         if self.rendered(prompt) or (isinstance(prompt, str) and not self._wraps_text):
             return None
         if isinstance(prompt, str):
@@ -62,17 +62,14 @@ class PromptEncoder:
 
     def _with_system(self, messages: Messages, system: str | None = None) -> Messages:
         system = system or self._settings.system_prompt
-        return (
-            [{"role": "system", "content": system}, *messages]
-            if system and messages[0]["role"] != "system"
-            else messages
-        )
+        if system and messages[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *messages]
+        return messages
 
     def as_text(self, prompt: str | Messages, tools: Tools = (), system: str | None = None) -> str:
-        """For a prompt that is no chat. Plain text follows its row's system message and tools, as paragraphs."""
-        return self.rendered(prompt) or "\n\n".join(
-            filter(None, [system, tool_listing(tools) if tools else None, str(prompt)])
-        )
+        """The text of a non-chat prompt. Plain text follows the row's system message and tools, as paragraphs."""
+        paragraphs = [system, tool_listing(tools) if tools else None, str(prompt)]
+        return self.rendered(prompt) or "\n\n".join(filter(None, paragraphs))
 
     def with_bos(self, text: str) -> str:
         return text if not self.bos or text.startswith(self.tokenizer.bos_token) else self.tokenizer.bos_token + text
@@ -82,35 +79,32 @@ class PromptEncoder:
     ) -> list[int]:
         if chat := self.as_chat(prompt, system):
             return self.with_images(self.ids(self.render(chat, tools)), images)
-        # Left to itself, a tokenizer adds a BOS to text that has one already, and some add an EOS.
+        # By default a tokenizer adds a BOS even to text that has one, and some add an EOS.
         return self.after_bos(self.with_images(self.ids(self.as_text(prompt, tools, system)), images))
 
     def after_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self.bos else self.bos + ids
 
     def render(self, messages: Messages, tools: Tools = ()) -> str:
-        """Ready for the model's next words. A closing message of the assistant is continued."""
-        return self.format.template.render(
-            self._with_system(messages), tools, begun=messages[-1]["role"] == "assistant"
-        )
+        """Renders the messages for generation. If the last one is the assistant's, the model continues it."""
+        begun = messages[-1]["role"] == "assistant"
+        return self.format.template.render(self._with_system(messages), tools, begun=begun)
 
     def defused(self, text: str) -> str:
-        """Text from outside, in which nothing is read as a special token, such as the end of a turn."""
+        """Escapes untrusted text so that no part of it becomes a special token, such as the end of a turn."""
         for token in (PLACEHOLDER, *self._special):
             text = text.replace(token, f"{token[0]} {token[1:]}")
         return text
 
     def with_images(self, ids: list[int], images: Sequence[bytes]) -> list[int]:
-        """Gives each placeholder as many tokens as its image needs."""
+        """Expands each placeholder to as many tokens as its image needs."""
         if not self.image_processor:
             return ids
-        token, waiting = self.image_processor.token, iter(images)
+        token, expand, waiting = self.image_processor.token, self.image_processor.expand, iter(images)
         if ids.count(token) != len(images):
             raise BadRow(f"the model's input marks {ids.count(token)} images, but there are {len(images)}")
         try:
-            return [
-                new for old in ids for new in (self.image_processor.expand(next(waiting)) if old == token else [old])
-            ]
+            return [new for old in ids for new in (expand(next(waiting)) if old == token else [old])]
         except ValueError as error:
             raise BadRow(f"the model's processor refuses an image: {error}") from None
 

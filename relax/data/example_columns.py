@@ -19,10 +19,10 @@ from relax.data.cells import (
     column_names,
     find,
     is_blank,
-    listed,
+    join_names,
+    parse_cell,
     schema_of,
     text_or_chat,
-    unpacked,
 )
 from relax.data.columns import Row, extras_of, input_keys
 from relax.errors import BadRow
@@ -41,7 +41,7 @@ Text = str | Messages
 
 def _conversation(value: Any, what: str) -> Text:
     """Also reads ShareGPT's messages, and the transcripts of Anthropic's HH data."""
-    if isinstance(chat := unpacked(value), list) and chat and all(isinstance(m, dict) and "from" in m for m in chat):
+    if isinstance(chat := parse_cell(value), list) and chat and all(isinstance(m, dict) and "from" in m for m in chat):
         value = [{"role": _SHARE_GPT_ROLES.get(str(m["from"]), m["from"]), "content": m.get("value")} for m in chat]
     if isinstance(value, dict):
         value = [value]
@@ -52,12 +52,12 @@ def _conversation(value: Any, what: str) -> Text:
     return text_or_chat(value, what)
 
 
-def _as_messages(text: Text, role: str) -> Messages:
+def as_messages(text: Text, role: str = "assistant") -> Messages:
     return [{"role": role, "content": text}] if isinstance(text, str) else text
 
 
-def _parted(conversations: list[Messages]) -> tuple[Messages, list[Messages]]:
-    """One conversation is parted before its first reply, and a pair where they first differ."""
+def _split_prompt(conversations: list[Messages]) -> tuple[Messages, list[Messages]]:
+    """Splits off the prompt: before the first reply of one conversation, or where a pair first differs."""
     first, last = conversations[0], conversations[-1]
     if len(conversations) == 1:
         cut = next((place for place, message in enumerate(first) if message["role"] == "assistant"), len(first))
@@ -104,14 +104,14 @@ class ExampleColumns:
             expected = "; or ".join(FIELDS[schema] for schema in self._schemas)
             hint = ", or name the response's column with --label-key" * (self._schemas == ("demonstrations",))
             raise BadRow(
-                f"the row has the wrong schema: it has {listed(column_names(record))}, and so is "
+                f"the row has the wrong schema: it has {join_names(column_names(record))}, and so is "
                 f"{SCHEMA_NAMES[found]}. Expected are the fields {expected}{hint}"
             )
         self.first, self.schema, self._schemas = self.first or record, found, (found,)
 
     def _cell(self, record: dict[str, Any], keys: tuple[str, ...]) -> Text:
         value = find(record, keys)
-        if value is ABSENT or is_blank(value):
+        if is_blank(value):
             state = "missing" if value is ABSENT else "empty"
             raise BadRow(f"{keys[0]} is {state}. Expected are the fields {FIELDS[self.schema]}")
         return _conversation(value, keys[0])
@@ -128,14 +128,14 @@ class ExampleColumns:
             responses = [self._cell(record, response_keys)]
         chats = [response for response in responses if isinstance(response, list)]
         if len(chats) == len(responses) and all(chat[0]["role"] != "assistant" for chat in chats):
-            return _parted(chats)
+            return _split_prompt(chats)
         prompt = self._cell(record, (*prompt_keys, "question", *chat_keys))
         if isinstance(prompt, str) and not chats:
             return prompt, responses
-        context = _as_messages(prompt, "user")
-        if context[-1] == {"role": "assistant", "content": ""}:  # An HH prompt ends by calling on the assistant.
+        context = as_messages(prompt, "user")
+        if context[-1] == {"role": "assistant", "content": ""}:  # An HH prompt ends with an empty assistant turn.
             context = context[:-1]
-        return context, [_as_messages(response, "assistant") for response in responses]
+        return context, [as_messages(response) for response in responses]
 
 
 def _score(value: Any) -> float:

@@ -1,4 +1,4 @@
-"""Rows that need no rollout, as trajectories."""
+"""Builds trajectories from rows that already hold their responses, and so need no rollout."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -14,25 +14,21 @@ from relax.chat.messages import Message, reasoning_and_answer
 from relax.chat.prompts import prompts_before_replies
 from relax.data.columns import Row
 from relax.data.encoding import PromptEncoder
+from relax.data.example_columns import Text, as_messages
 from relax.data.prompts import PromptSet
 from relax.data.tokens import Retokenizer, ids_after
 from relax.errors import BadRow
 from relax.sample import Messages, Prompt, Trajectory
 
-Text = str | Messages
 WEIGHT_KEYS = ("weight", "step_loss_mask", "loss_weight", "train")
 
 
 def is_trained(message: Message) -> bool:
-    """Data sets switch a reply's loss off under several names."""
+    """Whether the message is in the loss. Data sets use several keys to mask a reply."""
     key = next((key for key in WEIGHT_KEYS if key in message), None)
     if key and message["role"] == "assistant" and message[key] not in (0, 1):
         raise BadRow(f"a message's {key} must be 0 or 1, not {message[key]!r:.20}")
     return message["role"] == "assistant" and (key is None or bool(message[key]))
-
-
-def _as_replies(continuation: Text) -> Messages:
-    return [{"role": "assistant", "content": continuation}] if isinstance(continuation, str) else continuation
 
 
 def _example(tokens: Sequence[int], targets: Any, images: tuple[bytes, ...]) -> Trajectory:
@@ -42,20 +38,20 @@ def _example(tokens: Sequence[int], targets: Any, images: tuple[bytes, ...]) -> 
 def demonstrations(
     encoder: PromptEncoder, row: Row, tools: Tools = (), images: tuple[bytes, ...] = ()
 ) -> Iterator[Iterator[Trajectory]]:
-    """For each of a row's responses, its token sequences. The targets are each reply's tokens, with its stop token."""
+    """Yields the token sequences of each of a row's responses. The targets are the replies, with their stop tokens."""
     system, form = (row.extras or {}).get("system"), encoder.format
     chat = encoder.as_chat(row.prompt, system)
-    if chat and any(form.reasons(m) for each in row.label for m in _as_replies(each) if is_trained(m)):
+    if chat and any(form.reasons(m) for each in row.label for m in as_messages(each) if is_trained(m)):
         form = form.with_reasoning
     for continuation in row.label:
         if chat:
-            # The prompt's own replies are context.
-            whole = [message | {"weight": 0} for message in chat] + _as_replies(continuation)
+            # Assistant messages in the prompt are context, and are not trained on.
+            whole = [message | {"weight": 0} for message in chat] + as_messages(continuation)
             whole = form.template.standard(whole)
             prompts = prompts_before_replies(whole, lambda messages: form.template.render(messages, tools))
             yield _sequences(encoder, form, ((whole[place], prompt) for place, prompt in prompts), tools, images)
         elif rendered := encoder.rendered(row.prompt):
-            replies = form.template.standard(_as_replies(continuation))
+            replies = form.template.standard(as_messages(continuation))
             if len(replies) > 1:
                 raise BadRow("a prompt that has been through the chat template can be followed by only one reply")
             yield _sequences(encoder, form, iter([(replies[0], encoder.with_bos(rendered))]), tools, images)
@@ -70,7 +66,7 @@ def _sequences(
     tools: Tools,
     images: tuple[bytes, ...],
 ) -> Iterator[Trajectory]:
-    """A sequence goes on while each prompt continues it. Where the template has rewritten history, a new one begins."""
+    """Extends a sequence while it is a prefix of the next prompt. Starts a new one if the template rewrote history."""
     tokenizer, prompts = encoder.tokenizer, Retokenizer(encoder.tokenizer)
     text = ""
     tokens: list[int] = []
@@ -113,9 +109,9 @@ def to_score(
     tools: Tools = (),
     system: str | None = None,
 ) -> Trajectory:
-    """Its one target stands after the last token that is not padding, which is where transformers reads a score."""
+    """A reward model's input. Its one target follows the last non-padding token, where transformers reads the score."""
     if chat := encoder.as_chat(prompt, system):
-        ids = encoder.ids(_whole_conversation(encoder.format, chat + _as_replies(continuation), tools))
+        ids = encoder.ids(_whole_conversation(encoder.format, chat + as_messages(continuation), tools))
     elif isinstance(continuation, str):
         text = encoder.as_text(prompt, tools, system) + continuation + (encoder.tokenizer.eos_token or "")
         ids = encoder.after_bos(encoder.ids(text))
@@ -127,7 +123,7 @@ def to_score(
 
 
 def _whole_conversation(form: ChatFormat, messages: Messages, tools: Tools) -> str:
-    """As the template has it, unless that leaves out a part of the reply that is to be scored."""
+    """Renders with the template, and formats the last reply separately if the template drops a part of it."""
     *before, last = messages = form.template.standard(messages)
     text = form.template.render(messages, tools, finished=True)
     if last["role"] != "assistant" or all(part.strip() in text for part in reasoning_and_answer(last, form.reasoning)):
@@ -138,10 +134,10 @@ def _whole_conversation(form: ChatFormat, messages: Messages, tools: Tools) -> s
 
 
 class ExampleSet(PromptSet):
-    """A row's `tokens` are those of its longest sequence, and the limit is on those. Nothing is ever cut short."""
+    """A row's `tokens` are its longest sequence, and the length limit applies to that. Nothing is truncated."""
 
     def __init__(self, *arguments: Any, scorer: Any = None, **options: Any) -> None:
-        """`scorer` is the model's config, if it is to give scores."""
+        """`scorer` is the model's config if it is a reward model."""
         self._scorer = scorer
         super().__init__(*arguments, **options)
 

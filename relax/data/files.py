@@ -38,7 +38,7 @@ COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Any]]] = {
 
 
 def data_suffix(path: Path) -> str:
-    """In lower case, and without that of a compression."""
+    """The file's suffix in lower case, ignoring a compression suffix."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
@@ -47,9 +47,9 @@ def open_file(path: Path, settings: DataSettings, reading: Reading) -> Iterator[
     try:
         with contextlib.ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
-            file = file if file.seekable() else _copied(file, stack)
+            file = file if file.seekable() else _copy_to_temp_file(file, stack)
             if unpack := next((unpack for mark, unpack in COMPRESSIONS.values() if _starts_with(file, mark)), None):
-                file = _copied(stack.enter_context(unpack(file)), stack)
+                file = _copy_to_temp_file(stack.enter_context(unpack(file)), stack)
             suffix = data_suffix(path)
             if _starts_with(file, b"version https://git-lfs"):
                 raise BadRow("this is a Git LFS pointer, not the data. Run git lfs pull")
@@ -88,7 +88,7 @@ def _starts_with(file: IO[bytes], marks: bytes | tuple[bytes, ...]) -> bool:
     return head.startswith(marks)
 
 
-def _copied(file: Any, stack: contextlib.ExitStack) -> IO[bytes]:
+def _copy_to_temp_file(file: Any, stack: contextlib.ExitStack) -> IO[bytes]:
     copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     shutil.copyfileobj(file, copy)
     copy.seek(0)

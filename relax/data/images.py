@@ -1,7 +1,6 @@
 """A row's images: where they are, and whether they can be read."""
 
 import base64
-import binascii
 import io
 import re
 import warnings
@@ -14,7 +13,7 @@ MAX_IMAGE_BYTES = 64 * 2**20
 MAX_PIXELS = 64_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _INLINE = "data:image;base64,"
-# How the files of those formats begin, in base64.
+# The magic bytes of those formats, in base64.
 _BASE64 = re.compile(r"(iVBORw0K|/9j/|UklGR|R0lGOD|Qk|SUkq|TU0A)[A-Za-z0-9+/\s]{40,}={0,2}\s*")
 
 
@@ -40,8 +39,8 @@ def open_image(file: bytes) -> Any:
 
 
 def reference(value: Any) -> str:
-    """An image as a row keeps it: a path as it was given, or the file itself as a data URL."""
-    if isinstance(value, dict):  # As Hugging Face data sets and chat messages hold one.
+    """Converts an image to the form that a row stores: the path as given, or the file's bytes as a data URL."""
+    if isinstance(value, dict):  # The form used by Hugging Face data sets and chat messages.
         inner = next((value[key] for key in ("bytes", "path", "image", "image_url", "url") if value.get(key)), None)
         return reference(inner)
     if isinstance(value, bytes):
@@ -58,7 +57,7 @@ def read(kept: str, folders: tuple[Path, ...]) -> bytes:
     if kept.startswith("data:"):
         try:
             return base64.b64decode(kept.partition(",")[2].replace("-", "+").replace("_", "/") + "==")
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise BadRow("it is not valid base64") from None
     given = Path(kept.removeprefix("file://")).expanduser()
     try:

@@ -14,7 +14,7 @@ SPACE = re.compile(r"[\s\ufeff\x1a]+")
 
 
 def read_json(text: TextIO) -> Records:
-    """The content decides between the two, since each is often saved under the other's suffix."""
+    """Detects JSON or JSON Lines from the content, since each is often saved under the other's suffix."""
     start = text.read(4096).lstrip("\ufeff").lstrip()
     text.seek(0)
     return _read_values(text) if re.match(r"\[|\{\s*\n", start) else _read_lines(text)
@@ -25,7 +25,7 @@ def _read_lines(text: TextIO) -> Records:
         try:
             record = from_json(line)
         except ValueError:
-            # The standard parser is slower, but takes a raw tab in a string and explains itself better.
+            # The standard parser is slower, but accepts a raw tab in a string and gives better error messages.
             if SPACE.fullmatch(line):
                 continue
             try:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from relax.config.data import DataSettings
-from relax.data.cells import ABSENT, find, is_blank, schema_of
+from relax.data.cells import find, is_blank, schema_of
 from relax.data.columns import LABEL_KEYS, metadata_keys
 from relax.data.example_columns import ExampleColumns
 from relax.data.layouts import Layout
 from relax.data.records import Reading
-from relax.data.sources import Part, find_parts, refusal
+from relax.data.sources import Part, data_error, find_parts
 from relax.errors import BadRow
 from relax.labels import in_digits
 
@@ -20,10 +20,10 @@ _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0) | dict.fromkeys(("fals
 @dataclass(frozen=True)
 class Judged:
     record: dict[str, Any]
-    """As the file has it."""
+    """The record as it is in the file."""
     prompt: Any
     responses: list[str]
-    """One, or a pair with the chosen one first."""
+    """One response, or a pair with the chosen one first."""
     reference: Any
     truth: float | None
     """The right verdict on a single response, from 0 to 1."""
@@ -32,11 +32,11 @@ class Judged:
 
 
 def _truth(record: dict[str, Any]) -> float | None:
-    if (correct := find(record, ("correct",))) is not ABSENT and not is_blank(correct):
+    if not is_blank(correct := find(record, ("correct",))):
         if str(correct).lower() not in _TRUTHS:
             raise BadRow(f"correct must be true or false, not {correct!r:.40}")
         return _TRUTHS[str(correct).lower()]
-    if (score := find(record, ("score",))) is ABSENT or is_blank(score):
+    if is_blank(score := find(record, ("score",))):
         return None
     try:
         if 0 <= float(score) <= TOP_SCORE:
@@ -63,7 +63,7 @@ def _read(part: Part, settings: DataSettings, reading: Reading) -> list[Judged]:
                     continue
                 responses = [each if isinstance(each, str) else each[-1]["content"] for each in row.label]
                 label = find(record, (settings.label_key,) if settings.label_key else (*LABEL_KEYS, "reference"))
-                reference = None if label is ABSENT or is_blank(label) else in_digits(label)
+                reference = None if is_blank(label) else in_digits(label)
                 metadata = find(record, metadata_keys(settings))
                 truth = None if schema_of(record) == "pairs" else _truth(record)
                 metadata = metadata if isinstance(metadata, dict) else {}
@@ -72,5 +72,5 @@ def _read(part: Part, settings: DataSettings, reading: Reading) -> list[Judged]:
             columns.finish()
     except BadRow as problem:
         line = problem.line or number
-        raise refusal(part.name, problem, f"{unit} {line}" if line else "") from None
+        raise data_error(part.name, problem, f"{unit} {line}" if line else "") from None
     return rows

@@ -1,6 +1,6 @@
-"""Brings the layouts that data sets are published in to the one that the columns are read from.
+"""Converts published data set layouts, such as ShareGPT and Alpaca, to the one that the column readers expect.
 
-Version 1 of the rows, which runs of Relax 0.1.0 resume with, is what they are without this module.
+Version 1 of the rows, which runs of Relax 0.1.0 resume with, is read without this module.
 """
 
 import re
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from relax.config.data import DataSettings
-from relax.data.cells import ABSENT, CHAT_KEYS, COMPLETION_KEYS, find, is_blank, locate, unpacked
+from relax.data.cells import ABSENT, CHAT_KEYS, COMPLETION_KEYS, find, is_blank, locate, parse_cell
 from relax.data.columns import LABEL_KEYS, Row, input_keys, label_keys, metadata_keys
-from relax.data.literals import list_of_texts, parsed
+from relax.data.literals import list_of_texts, parse_lenient
 from relax.data.records import Kind
 from relax.errors import BadRow
 from relax.labels import in_digits
@@ -27,7 +27,7 @@ _ROLES = {
 
 
 class Layout:
-    """For the records of one file. `examples`: the rows hold their own responses."""
+    """Normalizes the records of one file. `examples` means that the rows hold their own responses."""
 
     def __init__(self, settings: DataSettings, kind: Kind, examples: bool) -> None:
         self._settings, self._kind, self._examples = settings, kind, examples
@@ -50,13 +50,11 @@ class Layout:
             texts += [CHAT_KEYS, COMPLETION_KEYS, ("chosen",), ("rejected",), self._label_keys]
             cells = []
         else:
-            cells.append((metadata_keys(settings), _metadata))
+            cells.append((metadata_keys(settings), lambda value: _parse_object(value, "the metadata")))
         cells += [(keys, self._text_or_chat) for keys in texts]
-        steps = [_changing(*place, change) for keys, change in cells if (place := locate(names, keys))]
-        if locate(names, ("instruction",)) and locate(names, (*self._prompt_keys, *CHAT_KEYS)) in (
-            None,
-            locate(names, ("instruction",)),
-        ):
+        steps = [_map_cell(*place, change) for keys, change in cells if (place := locate(names, keys))]
+        instruction = locate(names, ("instruction",))
+        if instruction and locate(names, (*self._prompt_keys, *CHAT_KEYS)) in (None, instruction):
             steps.append(self._from_alpaca)
         return steps
 
@@ -65,7 +63,7 @@ class Layout:
 
     def _text_or_chat(self, value: Any) -> Any:
         if isinstance(value, str) and _CHAT.match(value):
-            if isinstance(chat := parsed(value), list):
+            if isinstance(chat := parse_lenient(value), list):
                 value = chat
             elif not re.search(r"\}\s*\]\s*[^\s\]}\"',]", value):  # Otherwise it is text that begins by quoting one.
                 raise BadRow(f"a cell begins as a list of chat messages, but is cut off or damaged: {value[-60:]!r}")
@@ -79,7 +77,7 @@ class Layout:
             if isinstance(message, dict) and (len(message) != 2 or message.get("role") not in ("user", "assistant")):
                 called = "function_call" in (message.get("from"), message.get("role"))
                 message = self._message(message)
-                # ShareGPT keeps the words of a reply and its call apart.
+                # ShareGPT stores a reply's text and its tool call as separate messages.
                 if called and messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
                     calls = [*(messages[-1].get("tool_calls") or ()), *message["tool_calls"]]
                     message = messages.pop() | {"tool_calls": calls}
@@ -97,19 +95,19 @@ class Layout:
         if "function_call" in message:  # OpenAI's older form.
             message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
         if isinstance(calls := message.get("tool_calls"), str):
-            message["tool_calls"] = [] if is_blank(calls) else parsed(calls)
+            message["tool_calls"] = [] if is_blank(calls) else parse_lenient(calls)
         elif calls and self._kind == "arrow":
             message["tool_calls"] = _without_nulls(calls)
         return message
 
     def _from_alpaca(self, record: Record) -> Record:
-        """An instruction, the input that it is about, perhaps a history, and an output."""
+        """Converts an Alpaca record: an instruction, its input, an optional history, and an output."""
         cells = [in_digits(find(record, keys)) for keys in (("instruction",), ("input", "context"), ("history",))]
-        *parts, history = (None if cell is ABSENT or is_blank(cell) else cell for cell in cells)
+        *parts, history = (None if is_blank(cell) else cell for cell in cells)
         if isinstance(parts[0], list):
             return record
         prompt: Any = "\n\n".join(str(part) for part in parts if part is not None and part != "<noinput>")
-        if history := unpacked(history):
+        if history := parse_cell(history):
             if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
                 raise BadRow(f"history must be a list of [instruction, output] pairs, not {history!r:.60}")
             texts = [*(text for pair in history for text in pair), prompt]
@@ -120,7 +118,7 @@ class Layout:
             record[own[0]] = in_digits(find(record, ("output",)))
         return record
 
-    def completed(self, row: Row, record: Record) -> Row:
+    def with_system_and_tools(self, row: Row, record: Record) -> Row:
         """Adds what the columns `system` and `tools` hold."""
         system, extras = find(record, ("system", "system_prompt")), dict(row.extras or {})
         tools = find(record, (self._settings.tool_key or "tools",))
@@ -134,12 +132,12 @@ class Layout:
         return row._replace(extras=extras) if extras else row
 
     def _tools(self, value: Any) -> list[Record]:
-        """A column that holds something else, such as names, defines no tools."""
-        value = _object_in(value, "tools")
-        tools = [_object_in(tool, "a tool") for tool in (value if isinstance(value, list) else [value])]
+        """Parses the tool definitions. A column that holds something else, such as names, defines no tools."""
+        value = _parse_object(value, "tools")
+        tools = [_parse_object(tool, "a tool") for tool in (value if isinstance(value, list) else [value])]
         if not all(isinstance(tool, dict) for tool in tools):
             return []
-        # JSON that was exported from Arrow has its padding too. Only a default can be a null that is meant.
+        # JSON exported from Arrow also has nulls for missing keys. Only a default or const can be an intended null.
         tools = _without_nulls(tools, () if self._kind == "arrow" else ("default", "const"))
         for function in (tool.get("function", tool) for tool in tools):
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -147,41 +145,36 @@ class Layout:
                     f"a tool must be an object with a name and parameters in JSON Schema, not {function!r:.60}"
                 )
             if "parameters" in function:
-                function["parameters"] = _object_in(function["parameters"], "a tool's parameters")
+                function["parameters"] = _parse_object(function["parameters"], "a tool's parameters")
         return list(tools)
 
 
-def _changing(column: str, inner: str, change: Callable[[Any], Any]) -> Callable[[Record], Record]:
+def _map_cell(column: str, inner: str, change: Callable[[Any], Any]) -> Callable[[Record], Record]:
     """A step that changes a cell, or the value that a dotted key reaches in it."""
 
     def step(record: Record) -> Record:
         if not inner:
             return record if (new := change(record[column])) is record[column] else record | {column: new}
-        cell = parsed(record[column]) if isinstance(record[column], str) else record[column]
+        cell = parse_lenient(record[column]) if isinstance(record[column], str) else record[column]
         place = locate(tuple(map(str, cell)), (inner,)) if isinstance(cell, dict) else None
-        return record | {column: _changing(*place, change)(cell)} if place and place[0] in cell else record
+        return record | {column: _map_cell(*place, change)(cell)} if place and place[0] in cell else record
 
     return step
 
 
-def _object_in(value: Any, what: str) -> Any:
+def _parse_object(value: Any, what: str) -> Any:
     if not isinstance(value, str) or not _OBJECT.match(value):
         return value
-    if isinstance(inner := parsed(value), str):
+    if isinstance(inner := parse_lenient(value), str):
         raise BadRow(f"{what} cannot be read as JSON or as a Python literal: {value!r:.80}")
     return inner
 
 
-def _metadata(value: Any) -> Any:
-    return _object_in(value, "the metadata")
-
-
 def _with_calls(text: Any) -> Record:
     """ShareGPT's `function_call` holds a call or a list of them in JSON, perhaps after reasoning."""
-    reasoning, closed, rest = (
-        text.rpartition("</think>") if isinstance(text, str) and text.lstrip()[:1] == "<" else ("", "", text)
-    )
-    calls = parsed(rest) if isinstance(rest, str) else rest
+    may_reason = isinstance(text, str) and text.lstrip().startswith("<")
+    reasoning, closed, rest = text.rpartition("</think>") if may_reason else ("", "", text)
+    calls = parse_lenient(rest) if isinstance(rest, str) else rest
     calls = calls if isinstance(calls, list) else [calls]
     if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):
         raise BadRow(f'a function_call must be JSON with a "name" and "arguments", not {rest!r:.80}')

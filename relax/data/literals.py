@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from relax.data.cells import python_value, unpacked
+from relax.data.cells import parse_cell, python_value
 
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _TEXTS = re.compile(rf"\s*\[\s*{_QUOTED}(?:\s*(?:,\s*)?{_QUOTED})*\s*\]\s*")
@@ -27,16 +27,16 @@ class _WithoutNumpy(ast.NodeTransformer):
         return node
 
 
-def parsed(text: str) -> Any:
-    """As `unpacked`, but also JSON with raw line breaks, and NumPy's values. The text itself if it is none of these."""
+def parse_lenient(text: str) -> Any:
+    """Like `parse_cell`, but also accepts raw line breaks in JSON, and NumPy values. Returns other text unchanged."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
     return text if (value := python_value(text, _WithoutNumpy())) is None else value
 
 
 def list_of_texts(cell: str) -> str | list[str]:
-    """Only quoted items make a list: [2, 3] is an interval. NumPy prints no commas between them."""
+    """Parses a list of quoted strings, with or without commas (NumPy prints none). [2, 3] stays text: an interval."""
     if not _TEXTS.fullmatch(cell):
         return cell
-    items = unpacked(f"[{', '.join(re.findall(_QUOTED, cell))}]")
+    items = parse_cell(f"[{', '.join(re.findall(_QUOTED, cell))}]")
     return items if isinstance(items, list) else cell

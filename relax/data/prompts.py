@@ -19,7 +19,7 @@ from relax.sample import Prompt
 
 logger = logging.getLogger(__name__)
 
-# Opening measures prompts, in a fixed random order, until either budget is spent: a second or two.
+# Opening tokenizes prompts in a fixed random order until either budget is spent, which takes a second or two.
 MEASURED_ROWS = 10_000
 MEASURED_TOKENS = 1_000_000
 IMAGE_COST = 20_000
@@ -68,7 +68,7 @@ class PromptSet:
             self.report_skipped(len(self) - usable)
 
     def get(self, row: int) -> Prompt | None:
-        """None if the prompt is over-long."""
+        """Returns None if the prompt is over-long."""
         prompt = self._prompt(row)
         return prompt if len(prompt.tokens) <= self.max_tokens else None
 
@@ -104,12 +104,8 @@ class PromptSet:
         row = self._rows[index]
         extras = row.extras or {}
         try:
-            return self._encoded(
-                index,
-                row,
-                images.load(extras.get("images", []), self._rows.folders(index)),
-                extras.get("tools", self._tools),
-            )
+            files = images.load(extras.get("images", []), self._rows.folders(index))
+            return self._encoded(index, row, files, extras.get("tools", self._tools))
         except BadRow as problem:
             raise self._rows.error(index, str(problem)) from None
 

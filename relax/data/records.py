@@ -14,7 +14,7 @@ Kind: TypeAlias = Literal["json", "csv", "arrow"]
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_NESTING = 200
-"""That of pydantic's JSON parser, through which every row passes."""
+"""The nesting limit of pydantic's JSON parser, through which every row passes."""
 
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
@@ -27,7 +27,7 @@ class Reading:
     """How a source's rows are read."""
 
     version: int = VERSION
-    """It opens the rows' fingerprint. A run reads its data by the version that it began with."""
+    """The prefix of the rows' fingerprint. A resumed run reads its data with the version that it began with."""
     held_out: bool = False
     """The rows are for evaluation, which prefers a test split."""
 
@@ -36,7 +36,7 @@ FOR_TRAINING = Reading()
 
 
 def fold(column: object) -> str:
-    """A column's name, without the differences that people do not mean: `Ground Truth ` is `ground_truth`."""
+    """Normalizes a column name by ignoring case and separators, so `Ground Truth ` matches `ground_truth`."""
     return re.sub(r"[\s_-]+", "", str(column)).casefold()
 
 

@@ -1,4 +1,4 @@
-"""A data source's rows, checked once and then at hand in any order."""
+"""A data source's rows, validated once and then available by index."""
 
 import array
 import bisect
@@ -18,7 +18,7 @@ from relax.data.columns import Columns, Row
 from relax.data.example_columns import ExampleColumns
 from relax.data.layouts import Layout
 from relax.data.records import FOR_TRAINING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Reading
-from relax.data.sources import Part, find_parts, refusal
+from relax.data.sources import Part, data_error, find_parts
 from relax.errors import BadRow, UsageError
 from relax.progress import progress
 
@@ -28,7 +28,7 @@ MAX_SHAPES = 256
 class Rows:
     """Opening reads the whole source, so that a broken row stops a job before it starts and not days in.
 
-    The rows go to a nameless temporary file. Memory holds 16 bytes a row, shuffling costs the same in every
+    The rows go to an anonymous temporary file. Memory holds 16 bytes per row, shuffling costs the same in every
     format, and a source that is edited during a run does not change the run.
     """
 
@@ -46,9 +46,9 @@ class Rows:
         self.schema = schemas[0]
         """Which of `schemas` the rows have."""
         self.columns: list[str] = []
-        """Those of the first row."""
+        """The columns of the first row."""
         self.shapes: dict[tuple[str, ...], int] = {}
-        """The first row with each sequence of chat roles. A template that refuses a row refuses its like."""
+        """The first row with each sequence of chat roles. A template that rejects one such row rejects them all."""
         self.has_extra_info = False
         """Some rows' metadata is verl's `extra_info`, which the user did not ask for by name."""
         self._starts: list[int] = []
@@ -63,9 +63,10 @@ class Rows:
             try:
                 self._load(part, settings, (self.schema,) if len(self) else schemas, reading)
             except BadRow as problem:
-                raise refusal(part.name, problem, f"{self._units[-1]} {problem.line}" if problem.line else "") from None
+                place = f"{self._units[-1]} {problem.line}" if problem.line else ""
+                raise data_error(part.name, problem, place) from None
         self.fingerprint = f"{reading.version}-{self._digest.hexdigest()[:32]}"
-        """Follows the rows as understood, not the file's name, format or encoding."""
+        """Depends on the parsed rows, not on the file's name, format or encoding."""
 
     def __len__(self) -> int:
         return len(self._places)
@@ -90,7 +91,7 @@ class Rows:
 
     def error(self, index: int, problem: str) -> UsageError:
         part, place = self._locate(index)
-        return refusal(part.name, problem, place)
+        return data_error(part.name, problem, place)
 
     def files(self) -> str:
         """What was read, with the rows of each part, and what was left out."""
@@ -110,7 +111,7 @@ class Rows:
                     row = columns.read(layout.standard(record) if layout else record, number)
                     if row is None:
                         continue
-                    row = layout.completed(row, record) if layout else row
+                    row = layout.with_system_and_tools(row, record) if layout else row
                     encoded = _encode(row if row.extras else row[:3])
                 except BadRow as problem:
                     raise BadRow(str(problem), number) from None

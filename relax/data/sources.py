@@ -47,7 +47,7 @@ class Part:
             yield "arrow", data_sets.read_data_set(*self.data_set, reading)
 
 
-def refusal(name: str, problem: object, place: str = "") -> UsageError:
+def data_error(name: str, problem: object, place: str = "") -> UsageError:
     ending = "" if str(problem).endswith((".", "?")) else "."
     return UsageError(f"{name}{', ' * bool(place)}{place}: {problem}{ending}")
 
@@ -61,9 +61,9 @@ def find_parts(sources: Sequence[str], reading: Reading) -> tuple[list[Part], li
             for part in _parts(source, reading, others):
                 parts.setdefault(os.path.realpath(part.file) if part.file else part.name, part)
         except BadRow as problem:
-            raise refusal(source, problem) from None
+            raise data_error(source, problem) from None
         except OSError as error:
-            raise refusal(source, f"cannot read it: {error.strerror}") from None
+            raise data_error(source, f"cannot read it: {error.strerror}") from None
     ordered = sorted(parts.values(), key=lambda part: part.name)
     named = [source for source in sources if Path(source).is_file() and split_of(Path(source).name) != "train"]
     if named and len(named) < len(ordered) and not reading.held_out:
@@ -106,7 +106,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _plain_files(folder: Path, root: Path) -> list[Path]:
-    """The data files in and below a folder. None, if the folder is a data set that says itself what it holds."""
+    """The data files in and below a folder. Empty if the folder is a data set that declares its own contents."""
     card = root / "README.md"
     if data_sets.is_saved(root) or (card.is_file() and re.match(rb"(?s)---\s(.*?\n)?configs:", card.read_bytes())):
         return []

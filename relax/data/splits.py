@@ -1,4 +1,4 @@
-"""Which of a folder's files, or of a data set's splits, are meant."""
+"""Selects a folder's files, or a data set's splits, by split name."""
 
 import re
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ FILES = {"actor": "actor.jsonl", "reward": "reward.jsonl", "rl": "prompts.jsonl"
 
 
 def stage_rows(rows: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with its stage. The actor learns from a pair's chosen side, and RL gets each prompt once."""
+    """Yields (stage, row). The actor learns from a pair's chosen side, and RL gets each prompt once."""
     seen: set[int] = set()
     for row in rows:
         extras = row.extras or {}

@@ -15,7 +15,7 @@ STATE_VERSION = 1
 
 
 class PromptStream:
-    """Every usable prompt once an epoch, without end. The order depends only on the seed and the epoch."""
+    """Yields every usable prompt once per epoch, forever. The order depends only on the seed and the epoch."""
 
     def __init__(self, prompts: PromptSet, seed: int, shuffle: bool) -> None:
         self._prompts = prompts
@@ -33,7 +33,7 @@ class PromptStream:
             else:
                 self._skip(row)
             self._position += 1
-            # Turning over at once means that a saved cursor never points at an exhausted epoch.
+            # Starting the next epoch immediately means that a saved cursor never points at an exhausted epoch.
             if self._position == len(self._prompts):
                 if self.skipped and self.epoch == 0:
                     self._prompts.report_skipped(self.skipped)
@@ -74,7 +74,7 @@ class PromptStream:
         self._position = position
         self._order: Ints | None = None
         if self._seed is not None:
-            # NumPy promises never to change this pair's output. It makes no such promise for default_rng.
+            # NumPy guarantees a stable stream for RandomState with MT19937, but not for default_rng.
             generator = np.random.RandomState(np.random.MT19937([self._seed, epoch]))
             self._order = generator.permutation(len(self._prompts))
 

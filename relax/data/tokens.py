@@ -1,4 +1,4 @@
-"""Tokenizes a text that goes on from another, without reading the other again."""
+"""Tokenizes the continuation of a text without tokenizing the whole text again."""
 
 import bisect
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 from relax.chat.prompts import common_length
 
 CONTEXT = 64
-"""Characters, or tokens, beyond which the text before a place is taken not to change the tokens after it."""
+"""Text more than this many characters, or tokens, before a position is assumed not to affect the tokens after it."""
 
 
 def ids_after(tokenizer: Any, before: str, text: str) -> list[int]:
-    """Alone, SentencePiece would take the text for the start of a document, and put a space before it."""
+    """Tokenizes `text` after `before`. Without context, SentencePiece would add a space, as at a document's start."""
     for context in (before[-CONTEXT:], tokenizer.eos_token or "") if before else ():
         start = tokenizer.encode(context, add_special_tokens=False)
         ids: list[int] = tokenizer.encode(context + text, add_special_tokens=False, verbose=False)
@@ -20,7 +20,7 @@ def ids_after(tokenizer: Any, before: str, text: str) -> list[int]:
 
 
 class Retokenizer:
-    """For a series of texts of which each shares a long prefix with the one before."""
+    """Tokenizes a series of texts incrementally, when each shares a long prefix with the one before."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._text = tokenizer, ""
@@ -31,7 +31,7 @@ class Retokenizer:
         if not self._text or not self._tokenizer.is_fast:
             self._text = text
             return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        # The tokens are kept up to a seam well before the change. The new ones are read from well before that seam.
+        # Keep the tokens up to a seam well before the change, and tokenize again from well before that seam.
         seam = bisect.bisect_left(self._starts, common_length(self._text, text)) - CONTEXT
         if seam <= CONTEXT or not self._splice(text, seam):
             self._ids, self._starts = self._tokens(text, 0)
@@ -43,7 +43,7 @@ class Retokenizer:
         return encoded["input_ids"], [start + offset for offset, _ in encoded["offset_mapping"]]
 
     def _splice(self, text: str, seam: int) -> bool:
-        """False if the two readings do not agree at the seam."""
+        """Returns False if the old and new tokenizations disagree at the seam."""
         ids, starts = self._tokens(text, self._starts[seam - CONTEXT])
         old, new = (bisect.bisect_left(each, self._starts[seam]) for each in (self._starts, starts))
         if ids[new : new + 8] != self._ids[old : old + 8] or starts[new : new + 8] != self._starts[old : old + 8]:

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,13 +35,14 @@ def attach(
     if not all(hasattr(trainer, name) for name in ("add_callback", "args", "train")):
         raise UsageError(f"attach takes a TRL or transformers Trainer, not {type(trainer).__name__}.")
     resolve_thresholds({}, thresholds)
-    attachment = Attachment(trainer, Path(run_dir), halt, thresholds, list(sinks), keep_samples)
+    new_recorder = functools.partial(Recorder, run_dir, sinks=list(sinks), keep_samples=keep_samples)
+    attachment = Attachment(trainer, new_recorder, halt, thresholds)
     trainer.add_callback(attachment)
     train = trainer.train
 
     @functools.wraps(train)
     def recorded_train(*args: Any, **kwargs: Any) -> Any:
-        """No callback hears of an exception, and the recording should end with it."""
+        """Callbacks are not told of exceptions, so this wrapper closes the recording on one."""
         try:
             return train(*args, **kwargs)
         except BaseException as error:
@@ -53,30 +54,23 @@ def attach(
 
 
 class Attachment:
-    """A transformers callback, by its methods rather than by descent, since that would import torch."""
+    """A duck-typed transformers callback. Subclassing TrainerCallback would import torch."""
 
     def __init__(
-        self,
-        trainer: Any,
-        run_dir: Path,
-        halt: bool,
-        thresholds: Mapping[str, float] | None,
-        sinks: list[Sink],
-        keep_samples: int | Literal["all"],
+        self, trainer: Any, new_recorder: Callable[..., Recorder], halt: bool, thresholds: Mapping[str, float] | None
     ) -> None:
         self._trainer = trainer
-        self._run_dir = run_dir
         self._may_halt = halt
         self._thresholds = thresholds
-        self._new_recorder = functools.partial(Recorder, run_dir, sinks=sinks, keep_samples=keep_samples)
+        self._new_recorder = new_recorder
         self._recorder: Recorder | None = None
         self._step_began = 0.0
         self._step_times: list[float] = []
         self._last_batch: list[Any] = []
         self.doctor = LiveDoctor({})
-        """Its `findings` and `halt` say what it saw. Only the main process has any."""
+        """Holds the results in `findings` and `halt`. Only the main process has any."""
         self.kept_checkpoint: Path | None = None
-        """Under `halt`, the last checkpoint from before the trouble began."""
+        """With `halt`, the last checkpoint from before the earliest onset."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("on_"):
@@ -93,7 +87,7 @@ class Attachment:
         self.doctor, self.kept_checkpoint = LiveDoctor(settings, halt=self._may_halt), None
         if state.global_step:
             self._recorder.flush()
-            self.doctor.preload(Run.open(self._run_dir).steps())
+            self.doctor.preload(Run.open(self._recorder.run_dir).steps())
         if state.logging_steps > 1:
             logger.warning(
                 "Relax records each time the trainer logs. With logging_steps=1 it would see trouble sooner."
@@ -110,7 +104,7 @@ class Attachment:
             return
         if self._recorder:
             self._record(self._recorder, state.global_step, logs)
-        if self._may_halt and self._agreed(self.doctor.halt is not None):
+        if self._may_halt and self._broadcast_halt(self.doctor.halt is not None):
             control.should_training_stop = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -143,10 +137,10 @@ class Attachment:
         training = not any(name.startswith("eval_") for name in logs)
         samples = latest_samples(self._trainer)
         batch = [(sample["prompt"], sample["response"]) for sample in samples]
-        # One batch can serve several steps, and an evaluation's batch takes its place in the trainer.
-        if training and "reward" in logs and batch != self._last_batch:
-            recorder.log_samples(step, samples)
         if training and "reward" in logs:
+            # One batch can serve several steps, and an evaluation overwrites the trainer's last batch.
+            if batch != self._last_batch:
+                recorder.log_samples(step, samples)
             metrics = batch_metrics(samples) | metrics
         self._last_batch = batch
         if training and self._step_times:
@@ -161,7 +155,7 @@ class Attachment:
             self._keep_checkpoint_before(onset)
 
     def _keep_checkpoint_before(self, onset: int) -> None:
-        """Links it under a name that `save_total_limit` does not prune."""
+        """Hard-links the last checkpoint before `onset` under a name that `save_total_limit` does not prune."""
         folder = Path(self._trainer.args.output_dir)
         saved = {path: path.name.rpartition("-")[2] for path in folder.glob("checkpoint-*")}
         if self.kept_checkpoint:
@@ -178,7 +172,7 @@ class Attachment:
                     logger.warning("%s could not be kept from pruning: %s", early[max(early)], error)
                     self.kept_checkpoint = early[max(early)]
 
-    def _agreed(self, halt: bool) -> bool:
+    def _broadcast_halt(self, halt: bool) -> bool:
         """Every rank must stop at the same step, and only the main one has a doctor."""
         if self._trainer.args.world_size == 1:
             return halt

@@ -22,7 +22,7 @@ EVERY_STEP = ("reward_mean", "reward_std", "entropy_mean", "kl_mean", "adv_std",
 
 
 def diagnose(run: Run, thresholds: Thresholds | Mapping[str, float] | None = None) -> Diagnosis:
-    """Judges a recording. A mapping of `thresholds` is laid over those that the run itself was given."""
+    """Diagnoses a recording. A mapping of `thresholds` overrides those that the run itself was given."""
     limits = resolve_thresholds(run.settings, thresholds)
     columns, notes = _columns_of(run)
     diagnosis = examine(History(columns, settings_of(run), limits))
@@ -31,7 +31,7 @@ def diagnose(run: Run, thresholds: Thresholds | Mapping[str, float] | None = Non
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    """The run's settings, with the dtype that `auto` came to mean when its trainer started."""
+    """The run's settings, with the dtype that `auto` resolved to when its trainer started."""
     started = [event for event in run.events() if event["kind"] == "trainer_started" and "dtype" in event]
     return run.settings | ({"dtype": started[-1]["dtype"]} if started else {})
 
@@ -84,13 +84,13 @@ def _columns_of(run: Run) -> tuple[dict[str, tuple[Values, Values]], list[str]]:
 
 
 def _samples_of(run: Run, finding: Finding) -> list[dict[str, Any]]:
-    """From the finding's latest steps, where it is plainest."""
-    telling = SIGNATURES[finding.signature_id].telling
-    if telling is None:
+    """Picks samples from the finding's latest steps, where the problem is clearest."""
+    relevance = SIGNATURES[finding.signature_id].relevance
+    if relevance is None:
         return []
     first = max(finding.first_step, finding.last_step - STEPS_SEARCHED)
     return heapq.nlargest(
         SAMPLES_SHOWN,
         run.iter_samples(range(first, finding.last_step + 1)),
-        key=lambda sample: (telling(sample), sample["step"]),
+        key=lambda sample: (relevance(sample), sample["step"]),
     )

@@ -1,4 +1,4 @@
-"""Compares two runs: what was set differently, and where their metrics parted."""
+"""Compares two runs: which settings differ, and where their metrics diverged."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from relax.record.table import Column
 UNSET = "(not set)"
 MIN_POINTS = 6
 _MAX_POINTS = 2000
-_PLACES = {"run_dir", "save", "output_dir", "logging_dir", "run_name"}
+_LOCATION_SETTINGS = {"run_dir", "save", "output_dir", "logging_dir", "run_name"}
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,19 @@ class Parting:
 @dataclass(frozen=True)
 class Comparison:
     settings: dict[str, tuple[Any, Any]]
-    """Those that differ, apart from where the runs are stored."""
+    """The settings that differ, apart from output paths and run names."""
     versions: dict[str, tuple[Any, Any]]
     common_steps: int
     compared: int
-    """How many metrics the runs have values of at the same steps."""
+    """The number of metrics that both runs recorded at a common step."""
     first_difference: int | None
-    """The first step at which a metric other than a time differs at all. It tells for runs on the same seed."""
+    """The first step at which a non-timing metric differs at all. It is meaningful for runs with the same seed."""
     parted_at: int | None
-    """The earliest of the partings, leaving out times unless nothing else parted."""
+    """The step of the earliest divergence. Timing metrics count only if nothing else diverged."""
     partings: list[Parting]
     """Metrics whose gap outgrew their noise, earliest first."""
     not_compared: dict[str, str]
-    """Why, for each metric that could not be judged."""
+    """The reason, for each metric that could not be compared."""
 
 
 def compare(a: Run, b: Run) -> Comparison:
@@ -65,15 +65,15 @@ def compare(a: Run, b: Run) -> Comparison:
         elif parting := _parting(metric, steps[both], x[both].clip(-1e100, 1e100), y[both].clip(-1e100, 1e100)):
             partings.append(parting)
     partings.sort(key=lambda parting: (parting.step, parting.metric))
-    telling = [parting for parting in partings if not _is_timing(parting.metric)] or partings
+    relevant = [parting for parting in partings if not _is_timing(parting.metric)] or partings
     settings = _differences(a.settings, b.settings)
     return Comparison(
-        settings={name: pair for name, pair in settings.items() if name not in _PLACES},
+        settings={name: pair for name, pair in settings.items() if name not in _LOCATION_SETTINGS},
         versions=_differences(a.versions, b.versions),
         common_steps=len(steps),
         compared=compared,
         first_difference=int(min(differences)) if differences else None,
-        parted_at=telling[0].step if telling else None,
+        parted_at=relevant[0].step if relevant else None,
         partings=partings,
         not_compared=not_compared,
     )
@@ -86,11 +86,11 @@ def _is_timing(metric: str) -> bool:
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     a, b = flatten(a), flatten(b)
     pairs = {name: (a.get(name, UNSET), b.get(name, UNSET)) for name in sorted({*a, *b})}
-    return {name: (x, y) for name, (x, y) in pairs.items() if x != y and repr(x) != repr(y)}  # NaN is not NaN.
+    return {name: (x, y) for name, (x, y) in pairs.items() if x != y and repr(x) != repr(y)}  # NaN != NaN.
 
 
 def _parting(metric: str, steps: Column, x: Column, y: Column) -> Parting | None:
-    """Two runs have parted where their smoothed gap stays beyond both their noise and a size worth noticing."""
+    """Two runs have diverged where their smoothed gap stays above both their noise and a minimum effect size."""
     if metric in ("nan_count", "inf_count"):  # These have no noise: one is enough.
         odd = np.flatnonzero((x > 0) != (y > 0))
         return Parting(metric, int(steps[odd[0]]), float(x[odd[-1]]), float(y[odd[-1]]), False) if len(odd) else None
@@ -110,10 +110,10 @@ def _parting_over(window: int, metric: str, steps: Column, x: Column, y: Column)
     # Second differences leave a trend out of it; their median is 1.65 standard deviations.
     bends = np.abs(np.diff(y - x, 2)) / 1.65
     noise = np.maximum(np.median(sliding_window_view(bends, window - 2), axis=1), np.median(bends))
-    worth = np.maximum(0.05 * np.maximum(abs(level_x), abs(level_y)), 0.15 * min(np.ptp(level_x), np.ptp(level_y)))
+    min_gap = np.maximum(0.05 * np.maximum(abs(level_x), abs(level_y)), 0.15 * min(np.ptp(level_x), np.ptp(level_y)))
     if metric.startswith("logprob_gap"):  # Rounding alone moves these manyfold.
-        worth = np.maximum(worth, 1e-4)
-    apart = abs(gap) > np.maximum(5 * noise / np.sqrt(window), worth)
+        min_gap = np.maximum(min_gap, 1e-4)
+    apart = abs(gap) > np.maximum(5 * noise / np.sqrt(window), min_gap)
     stay = min(window, len(apart))
     lasting = np.flatnonzero(abs(sliding_window_view(apart * np.sign(gap), stay).sum(axis=1)) == stay)
     if not len(lasting):

@@ -1,4 +1,4 @@
-"""What the doctor has to say."""
+"""The doctor's results: findings, their evidence, and the diagnosis of a run."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -54,28 +54,28 @@ class Diagnosis:
     findings: list[Finding]
     """Worst first. Within a severity the earliest comes first, since it is the likeliest cause of the others."""
     not_judged: dict[str, str]
-    """Why, for each signature that could not be judged."""
+    """The reason, for each signature that could not be judged."""
     notes: list[str] = field(default_factory=list)
     """Flaws in the recording that limit the answer."""
     unmoved_reward: str | None = None
-    """Set, to a sentence with the figures, if the mean reward has not risen by more than its noise."""
+    """A sentence with the figures, if the mean reward has not risen by more than its noise."""
 
     @property
     def critical(self) -> bool:
         return any(finding.severity == "critical" for finding in self.findings)
 
 
-class News:
-    """Lets each signature be announced once, and again only if it becomes worse."""
+class FindingFilter:
+    """Reports each signature once, and again only if its severity rises."""
 
     def __init__(self) -> None:
         self._worst: dict[str, int] = {}
 
-    def among(self, findings: list[Finding]) -> list[Finding]:
+    def unreported(self, findings: list[Finding]) -> list[Finding]:
         news = [finding for finding in findings if RANK[finding.severity] > self._worst.get(finding.signature_id, -1)]
         self._worst |= {finding.signature_id: RANK[finding.severity] for finding in news}
         return news
 
     def keep_only(self, findings: list[Finding]) -> None:
-        """Forgets the signatures that are not among `findings`, so that their return is news."""
+        """Forgets the signatures that are not among `findings`, so that they are reported again if they return."""
         self._worst = {f.signature_id: RANK[f.severity] for f in findings if f.signature_id in self._worst}

@@ -13,8 +13,8 @@ from relax.config.doctor import Thresholds
 from relax.doctor.series import Series, Values
 
 POSITIONAL = "kl_positional"
-# The share of its range by which a noisy reward may fall short of solved. Unbounded, noise alone would solve a task.
-MOST_DOUBT = 0.1
+# How far, as a share of its range, a noisy reward may fall short of solved. Without a cap, noise could count as solved.
+MAX_NOISE_SLACK = 0.1
 
 
 class CannotJudge(Exception):
@@ -23,14 +23,13 @@ class CannotJudge(Exception):
 
 @dataclass(frozen=True)
 class Progress:
-    """How the reward has fared, in shares of its range."""
+    """The reward's range (`span`), and its progress as a share of that range."""
 
     span: float
     gain: float
-    """Since the start."""
-    excuse: str | None
+    """The gain since the start of the run."""
+    benign: str | None
     """Set when the task is solved or being solved, which explains much that would otherwise be alarming."""
-    solved: bool = False
 
 
 class History:
@@ -39,8 +38,7 @@ class History:
     ) -> None:
         """`columns` holds steps and values by metric. The list `kl_positional` is `kl_positional.0` and so on."""
         self._columns = columns
-        self._finite: dict[str, tuple[Values, Values]] = {}
-        self._series: dict[tuple[str, int], Series] = {}
+        self._series: dict[str, Series] = {}
         self.settings = settings
         self.limits = limits
 
@@ -54,23 +52,19 @@ class History:
     def raw(self, name: str) -> tuple[Values, Values]:
         steps, values = self._columns.get(name, ((), ()))
         steps, values = np.array(steps, dtype=np.float64), np.array(values, dtype=np.float64)
-        if switch := self.number("sft_warmup_steps"):  # Against steps of SFT, those of RL would look like a fault.
+        if switch := self.number("sft_warmup_steps"):  # Compared with SFT steps, RL steps would look like a fault.
             rl = steps >= switch if name.startswith("eval.") else steps > switch
             return steps[rl], values[rl]
         return steps, values
 
-    def series(self, *names: str, least: int | None = None, window: int | None = None) -> Series:
+    def series(self, *names: str, least: int | None = None) -> Series:
         """The first of `names` that has `least` finite values; by default, enough for a trend."""
         least = least or self.limits.min_steps
         most = 0
-        for name in names:
-            steps, values = self._finite_part(name)
-            if len(values) >= least:
-                key = name, min(window or self._window(len(values)), len(values))
-                if key not in self._series:
-                    self._series[key] = Series(name, steps, values, key[1])
-                return self._series[key]
-            most = max(most, len(values))
+        for series in map(self._finite_series, names):
+            if len(series) >= least:
+                return series
+            most = max(most, len(series))
         if most:
             raise CannotJudge(f"needs {least} finite values of {' or '.join(names)}, and has {most}")
         raise CannotJudge(f"{' or '.join(names)} was not recorded, or is never finite")
@@ -81,18 +75,18 @@ class History:
         except CannotJudge:
             return None
 
-    def _finite_part(self, name: str) -> tuple[Values, Values]:
-        if name not in self._finite:
+    def _finite_series(self, name: str) -> Series:
+        if name not in self._series:
             steps, values = self.raw(name)
             # The bound keeps sums of squares finite, and NaN fails the comparison.
             keep = np.abs(values) < 1e60
-            self._finite[name] = steps[keep], values[keep]
-        return self._finite[name]
+            self._series[name] = Series(name, steps[keep], values[keep], self._window(int(keep.sum())))
+        return self._series[name]
 
     def _window(self, length: int) -> int:
-        """A twenty-fifth of the run, from 4 to 20 steps; up to 6 where 4 would hold few samples."""
+        """The smoothing window: length / 25, from 4 to 20 steps. The minimum is 6 if a step has few samples."""
         samples = (self.number("rollout_batch_size") or 0) * (self.number("n_samples_per_prompt") or 0)
-        return min(max(length // 25, 6 if 0 < samples < 64 and length >= 8 else 4), 20)
+        return min(max(length // 25, 6 if 0 < samples < 64 and length >= 8 else 4), 20, length)
 
     @cached_property
     def progress(self) -> Progress:
@@ -101,15 +95,15 @@ class History:
             return Progress(1.0, 0.0, None)
         lows, highs = (self.optional(name, least=2) or reward for name in ("reward_min", "reward_max"))
         low, high = float(lows.values.min()), float(highs.values.max())
-        full_marks = self.number("eval_pass_reward") or 1.0
-        if low >= 0 and high <= full_marks:  # A run stuck on partial credit has solved nothing.
-            low, high = 0.0, full_marks
+        max_reward = self.number("eval_pass_reward") or 1.0
+        if low >= 0 and high <= max_reward:  # A run stuck on partial credit has solved nothing.
+            low, high = 0.0, max_reward
         span = high - low or 1.0
         now = float(reward.mean[-1])
         gain = (now - min(reward.baseline, float(reward.values[0]))) / span
-        doubt = min(reward.margin / 2, MOST_DOUBT * span)
-        if now - low + doubt >= self.limits.solved * span and gain >= self.limits.progress / 2:
-            return Progress(span, gain, "the task is solved", solved=True)
+        slack = min(reward.margin / 2, MAX_NOISE_SLACK * span)
+        if now - low + slack >= self.limits.solved * span and gain >= self.limits.progress / 2:
+            return Progress(span, gain, "the task is solved")
         lately = now - float(reward.mean[max(len(reward) - 1 - 2 * reward.window, 0)])
         learning = lately >= max(self.limits.progress * span, reward.margin)
         return Progress(span, gain, "the reward is still rising" if learning else None)

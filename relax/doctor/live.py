@@ -11,12 +11,12 @@ from typing import Any
 
 from relax.config.doctor import Thresholds
 from relax.doctor.diagnosis import examine, ranked, resolve_thresholds
-from relax.doctor.findings import Finding, News
+from relax.doctor.findings import Finding, FindingFilter
 from relax.doctor.history import POSITIONAL, History
 
 logger = logging.getLogger(__name__)
 
-# Of each metric, the first values (its baseline) and the latest are kept whole, and those between are thinned out.
+# Each metric's first values (its baseline) and latest values are all kept. Those in between are downsampled.
 KEPT_FIRST, KEPT_LATEST, KEPT_AT_MOST = 60, 200, 500
 SECONDS_BETWEEN_EXAMINATIONS = 1.0
 
@@ -35,11 +35,11 @@ class LiveDoctor:
         self._limits = resolve_thresholds(settings, thresholds)
         self._may_halt = bool(settings.get("doctor_halt")) if halt is None else halt
         self._columns: dict[str, tuple[array[float], array[float]]] = {}
-        self._news = News()
+        self._finding_filter = FindingFilter()
         self._step = self._resumed_after = 0
         self._rows = self._rows_waiting = 0
         self._seconds_waiting = 0.0
-        self._complained = False
+        self._warned = False
         self._unmoved_reward: str | None = None
         self.findings: list[Finding] = []
         """What holds as of the last examination, worst first."""
@@ -56,7 +56,7 @@ class LiveDoctor:
     def preload(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Takes the rows from before a resume. They alone never halt the run."""
         for row in rows:
-            self._guarded(self._take, row)
+            self._guarded(self._add_row, row)
         self._guarded(self._examine)
         self._resumed_after = self._step
 
@@ -65,20 +65,20 @@ class LiveDoctor:
 
         A step may come again with further metrics. Steps faster than a second are examined several at a time.
         """
-        self._guarded(self._take, row)
+        self._guarded(self._add_row, row)
         due = self._seconds_waiting >= SECONDS_BETWEEN_EXAMINATIONS or self._rows_waiting > min(self._rows // 32, 32)
         return self.catch_up() if due else []
 
     def catch_up(self) -> list[Finding]:
-        """As `observe`, for the steps that have not been examined yet."""
+        """Like `observe`, for the steps that have not been examined yet."""
         if self._rows_waiting:
             self._guarded(self._examine)
         if self._may_halt and self.halt is None:
             self.halt = next(filter(self._warrants_halt, self.findings), None)
-        return self._news.among(self.findings)
+        return self._finding_filter.unreported(self.findings)
 
     def summary(self) -> str:
-        """Lines for the close of a run."""
+        """The text to log at the end of a run."""
         if self._rows_waiting:
             self._guarded(self._examine)
         serious = [finding for finding in self.findings if finding.severity != "info"]
@@ -96,12 +96,12 @@ class LiveDoctor:
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
             work(*arguments)
-        except Exception as problem:  # Advice is never worth a run.
-            if not self._complained:
+        except Exception as problem:  # A failure of the doctor must not stop training.
+            if not self._warned:
                 logger.warning("The doctor skipped some metrics, and training goes on: %r", problem)
-            self._complained = True
+            self._warned = True
 
-    def _take(self, row: Mapping[str, Any]) -> None:
+    def _add_row(self, row: Mapping[str, Any]) -> None:
         self._step = int(row.get("step", self._step + 1))
         self._rows += 1
         self._rows_waiting += 1
@@ -131,7 +131,7 @@ class LiveDoctor:
         self._rows_waiting, self._seconds_waiting = 0, 0.0
         diagnosis = examine(History(self._columns, self._settings, self._limits))
         findings, self._unmoved_reward = diagnosis.findings, diagnosis.unmoved_reward
-        # An onset that has passed into the thinned values was placed better when it was recent.
+        # If an onset now lies in the downsampled values, keep the earlier estimate, which was more precise.
         earlier = {finding.signature_id: finding for finding in self.findings}
         for i, finding in enumerate(findings):
             old = earlier.get(finding.signature_id)

@@ -43,17 +43,17 @@ class Stretch:
     end: int
     """Inclusive."""
     ongoing: bool
-    from_outset: bool
+    from_start: bool
 
     @property
     def focus(self) -> int:
-        """Where to measure it: now, or in the thick of it if it has passed."""
+        """The position to measure at: the end if it is ongoing, and otherwise the middle."""
         return self.end if self.ongoing else (self.start + self.end) // 2
 
 
 @dataclass(frozen=True)
 class Series:
-    """The finite values of one metric, and the number of them that one judgement spans."""
+    """The finite values of one metric, and the size of the window over which they are smoothed."""
 
     name: str
     steps: Values
@@ -100,7 +100,7 @@ class Series:
         return max(int(self.steps.searchsorted(step, "right")) - 1, 0)
 
     def stretch(self, holds: NDArray[np.bool_]) -> Stretch | None:
-        """The stretch that reaches the present, or else the longest past one. Brief lapses do not end a stretch."""
+        """The ongoing stretch where `holds` is true, or else the longest past one. Brief gaps do not end a stretch."""
         first = self.window - 1  # Earlier windows are part padding.
         where = holds[first:].nonzero()[0] + first
         if not len(where):
@@ -111,18 +111,18 @@ class Series:
         ongoing = where[-1] >= len(self) - self.window and counts[-1] >= self.window // 2
         chosen = -1 if ongoing else int(counts.argmax())
         start, end = int(where[starts[chosen]]), int(where[ends[chosen]])
-        from_outset = start == first
-        # Many metrics start badly and are put right by training.
-        if not ongoing and (from_outset or counts[chosen] < 2 * self.window):
+        from_start = start == first
+        # Many metrics start badly and improve with training.
+        if not ongoing and (from_start or counts[chosen] < 2 * self.window):
             return None
-        return Stretch(start, end, bool(ongoing), from_outset)
+        return Stretch(start, end, bool(ongoing), from_start)
 
     def onset(self, stretch: Stretch, rising: bool = True) -> int:
         """Position at which the move towards `stretch` began."""
         sign = 1.0 if rising else -1.0
         values, level = sign * self.values[: stretch.start + 1], sign * self.level[: stretch.start + 1]
         reached = sign * median_low(self.values[stretch.start - self.window + 1 : stretch.start + 1])
-        if stretch.from_outset:
+        if stretch.from_start:
             near = values >= reached - max(0.25 * abs(reached), 2 * self.noise)
             return int(near.argmax())
         # Fit up to the middle of the move, since its end may level off, and no further back than a line can follow.

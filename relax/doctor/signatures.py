@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from relax.doctor.detectors import learning_signal, optimisation, policy, responses, system
 from relax.doctor.findings import Finding
 from relax.doctor.history import History
-
-Sample: TypeAlias = dict[str, Any]
+from relax.record.layout import Row
 
 
 @dataclass(frozen=True)
 class Signature:
     detect: Callable[[History], Finding | None]
     remedies: tuple[str, ...]
-    telling: Callable[[Sample], float] | None = None
+    relevance: Callable[[Row], float] | None = None
     """Scores a sample: the highest are shown with the finding. None where samples have no bearing."""
 
 
@@ -23,37 +22,37 @@ def _number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and abs(value) < 1e100 else 0.0
 
 
-def _any(sample: Sample) -> float:
+def _any(sample: Row) -> float:
     return 0.0
 
 
-def _reward(sample: Sample) -> float:
+def _reward(sample: Row) -> float:
     return _number(sample.get("reward"))
 
 
-def _length(sample: Sample) -> float:
+def _length(sample: Row) -> float:
     return _number(sample.get("response_length")) or len(str(sample.get("response", "")))
 
 
-def _cut_off(sample: Sample) -> float:
+def _cut_off(sample: Row) -> float:
     return float(bool(sample.get("truncated")))
 
 
-def _unscored(sample: Sample) -> float:
+def _unscored(sample: Row) -> float:
     return float(sample.get("reward") is None)
 
 
-def _no_advantage(sample: Sample) -> float:
+def _no_advantage(sample: Row) -> float:
     return -abs(_number(sample.get("advantage")))
 
 
-def _repetition(sample: Sample) -> float:
+def _repetition(sample: Row) -> float:
     text = str(sample.get("response", ""))
     pieces = [text[i : i + 8] for i in range(len(text) - 7)]
     return 1 - len(set(pieces)) / len(pieces) if pieces else 0.0
 
 
-def _format_lead(sample: Sample) -> float:
+def _format_lead(sample: Row) -> float:
     parts = sample.get("reward_components")
     items = parts.items() if isinstance(parts, dict) else ()
     return sum(_number(value) * (1 if responses.FORMAT_NAME.search(name) else -1) for name, value in items)

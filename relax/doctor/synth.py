@@ -1,4 +1,4 @@
-"""Invents a run, healthy or with one fault, for demonstrations. Nothing here was measured on a model."""
+"""Generates a synthetic run, healthy or with one fault, for demonstrations. Nothing here was measured on a model."""
 
 import time
 from pathlib import Path
@@ -52,7 +52,7 @@ def synthesize(run_dir: Path, fault: str | None = None, *, steps: int = 300, ons
     for name, target in (FAULTS[fault] if fault else {}).items():
         held = curves[name][start]
         curves[name][start:] = (held + reached * (0 if target is None else target - held))[start:]
-    columns = {name: values.tolist() for name, values in _measured(curves, random).items()}
+    columns = {name: values.tolist() for name, values in _with_noise(curves, random).items()}
     settings = {
         "synthetic": True,
         "seed": seed,
@@ -105,7 +105,7 @@ def _healthy(elapsed: Values) -> Curves:
     return {name: first + (last - first) * learnt for name, (first, last) in ends.items()}
 
 
-def _measured(curves: Curves, random: np.random.Generator) -> Curves:
+def _with_noise(curves: Curves, random: np.random.Generator) -> Curves:
     """Adds noise, and the metrics that follow from the others."""
     steps = len(curves["loss"])
     run = {name: values * random.normal(1, 0.04, steps) for name, values in curves.items()}
@@ -133,7 +133,7 @@ def _measured(curves: Curves, random: np.random.Generator) -> Curves:
 
 
 def _group(step: int, row: dict[str, Any], random: np.random.Generator) -> list[dict[str, Any]]:
-    """Responses to one sum, which show what the step's metrics say."""
+    """Responses to one addition problem that are consistent with the step's metrics."""
     a, b = (int(n) for n in random.integers(11, 99, 2))
 
     def chance(metric: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a TRL trainer knows, in our vocabulary."""
+"""Converts a TRL trainer's settings, metrics and samples to Relax's names."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from relax.record.layout import Row, plain
 
 _NAMES = {
     "learning_rate": "lr",
+    "eval_runtime": "eval_time_s",
     "reward": "reward_mean",
     "kl": "kl_mean",
     "entropy": "entropy_mean",
@@ -41,7 +42,7 @@ def translate(logs: Mapping[str, Any]) -> Row:
             name = f"eval.{match[1] or 'eval'}.reward_mean"
         elif match := re.fullmatch(r"rewards/(.+)/mean", name):
             name = f"reward_component.{match[1]}"
-        metrics[{**_NAMES, "eval_runtime": "eval_time_s"}.get(name, name)] = value
+        metrics[_NAMES.get(name, name)] = value
     if "truncation_rate" in metrics:
         metrics |= {"max_len_hit_frac": metrics["truncation_rate"], "eos_rate": 1 - metrics["truncation_rate"]}
     if watched := [metrics[name] for name in ("loss", "grad_norm") if name in metrics]:
@@ -50,7 +51,7 @@ def translate(logs: Mapping[str, Any]) -> Row:
 
 
 def latest_samples(trainer: Any) -> list[Row]:
-    """The last batch of GRPOTrainer or RLOOTrainer. They keep it in private, so one that lacks it gives none."""
+    """The last batch of a GRPOTrainer or RLOOTrainer. Reads private attributes, and returns [] if they are missing."""
     try:
         logs = trainer._logs
         weights = dict(zip(trainer.reward_func_names, plain(trainer.reward_weights), strict=True))

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import requests
 
 from relax.doctor.diagnosis import diagnose
-from relax.doctor.findings import Diagnosis, Finding, News
+from relax.doctor.findings import Diagnosis, Finding, FindingFilter
 from relax.errors import UsageError
 from relax.record import Run
 
@@ -32,14 +32,14 @@ class Watcher:
         self._thresholds = thresholds
 
     def follow(self, interval: float) -> Iterator[list[Finding]]:
-        """Yields what is new after each look, until the run ends."""
-        tail, news, first = self.run.tail(), News(), True
+        """Yields the new findings after each poll, until the run ends."""
+        tail, news, first = self.run.tail(), FindingFilter(), True
         while True:
             began = time.monotonic()
-            self.status = self.run.status  # Asked before reading, so that the last steps are never missed.
+            self.status = self.run.status  # Read before the rows, so that the last steps are never missed.
             update = tail.poll()
             if first or update.rows or update.resume_step is not None:
-                # The whole run again, so that this always agrees with `relax doctor`.
+                # Diagnose the whole run again, so that the result always agrees with `relax doctor`.
                 self.run, first = Run.open(self.run.path), False
                 self.diagnosis = diagnose(self.run, self._thresholds)
             elif not self.run.path.is_dir():
@@ -47,7 +47,7 @@ class Watcher:
             if update.resume_step is not None:
                 news.keep_only(self.diagnosis.findings)
             spent = time.monotonic() - began
-            yield news.among(self.diagnosis.findings)
+            yield news.unreported(self.diagnosis.findings)
             if self.status not in ("running", "unknown"):
                 return
             time.sleep(max(interval, 5 * spent))

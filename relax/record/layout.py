@@ -28,7 +28,7 @@ HEARTBEAT_S = 10.0
 JOURNALS = (METRICS, SAMPLES, EVENTS)
 
 REWIND = "_resume_step"
-"""The only key of a line that withdraws the lines above it whose step is greater than its value."""
+"""A line with only this key invalidates the earlier lines whose step is greater than its value."""
 
 
 def plain(value: Any) -> Any:
@@ -45,7 +45,7 @@ def plain(value: Any) -> Any:
 
 
 def flatten(row: Row, prefix: str = "") -> Row:
-    """Puts what is nested under dotted names."""
+    """Flattens nested dicts into dotted names."""
     flat: Row = {}
     for name, value in row.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {prefix + name: value}
@@ -53,7 +53,7 @@ def flatten(row: Row, prefix: str = "") -> Row:
 
 
 def encode(row: Row) -> bytes:
-    """One line. Half a surrogate pair, which a cut in a model's output can leave, becomes a question mark."""
+    """Encodes one JSON line. A lone surrogate, which truncated model output can contain, becomes a question mark."""
     return json.dumps(row, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "replace") + b"\n"
 
 
@@ -67,7 +67,7 @@ def decode(text: bytes) -> Row | None:
 
 
 def strict(value: Any) -> Any:
-    """`value` with None for NaN and the infinities, which standard JSON cannot spell."""
+    """`value` with None for NaN and the infinities, which standard JSON cannot represent."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
@@ -76,7 +76,7 @@ def strict(value: Any) -> Any:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Writes a whole file, so that a reader or a crash sees either the old one or the new."""
+    """Replaces a file atomically, so that a reader or a crash sees either the old contents or the new."""
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("w", encoding="utf-8", errors="replace") as file:
         file.write(text)
@@ -86,7 +86,7 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def read_manifest(folder: Path) -> Row | None:
-    """The manifest, or None if it is missing or damaged. One that this version must not interpret is refused."""
+    """The manifest, or None if it is missing or damaged. Raises UsageError for another format or a newer version."""
     path = folder / MANIFEST
     manifest = decode(path.read_bytes()) if path.is_file() else None
     if manifest is None:

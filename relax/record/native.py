@@ -1,4 +1,4 @@
-"""Reads Relax's own recordings, whether complete, growing or torn."""
+"""Reads Relax's own recordings, whether complete, still being written, or cut off by a crash."""
 
 import contextlib
 import fcntl
@@ -20,16 +20,16 @@ _LEADING_STEP = re.compile(rb'\{"step":(\d+),')
 
 
 class NativeSource:
-    def __init__(self, path: Path, complain: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, report_problem: Callable[[str], None]) -> None:
         self.path = path
-        self._complain = complain
+        self._report_problem = report_problem
         self._metrics_size: int | None = None
         self.manifest = layout.read_manifest(path) or {}
         if not self.manifest:
-            complain(f"{layout.MANIFEST} is missing or damaged, so the settings and the status are unknown")
+            report_problem(f"{layout.MANIFEST} is missing or damaged, so the settings and the status are unknown")
 
     def status(self) -> str:
-        held = _has_writer(self.path)  # Asked first: a run writes its status and then lets go.
+        held = _has_writer(self.path)  # Checked first, since a run writes its status and then releases the lock.
         manifest = layout.read_manifest(self.path) or {}
         status = str(manifest.get("status") or ("running" if held else "unknown"))
         if status == "running" and not held:
@@ -40,15 +40,12 @@ class NativeSource:
         return join(self.parse_metrics(self._metrics_bytes()))
 
     def table(self) -> pa.Table:
-        """Arrow parses a sound journal several times faster than Python. Anything odd takes the careful way."""
+        """Arrow parses a well-formed journal several times faster than Python. Others are parsed line by line."""
         data = self._metrics_bytes()
         end = data.rfind(b"\n") + 1
-        if decode(data[end:]) is None:
-            table = _parse_with_arrow(data, end)
-            if table is not None:
-                if data[end:].strip():
-                    self._damaged(layout.METRICS, [], torn=True)
-                return table
+        if decode(data[end:]) is None and (table := _parse_with_arrow(data, end)) is not None:
+            self._damaged(layout.METRICS, [], torn=bool(data[end:].strip()))
+            return table
         return table_of(join(self.parse_metrics(data)))
 
     def parse_metrics(self, data: bytes, first_line: int = 1) -> Iterator[Row]:
@@ -108,7 +105,7 @@ class NativeSource:
         return sorted(places)
 
     def _metrics_bytes(self) -> bytes:
-        """The same bytes every time, so that rows and columns agree while the run goes on."""
+        """Returns the same bytes every time, so that rows and columns agree while the run goes on."""
         data = self._read(layout.METRICS, self._metrics_size)
         self._metrics_size = len(data)
         return data
@@ -119,7 +116,7 @@ class NativeSource:
                 return file.read(size)
         except OSError as error:
             if not (isinstance(error, FileNotFoundError) and _has_writer(self.path)):
-                self._complain(f"{name} cannot be read: {error.strerror}")
+                self._report_problem(f"{name} cannot be read: {error.strerror}")
             return b""
 
     def _parse(self, name: str, data: bytes, fits: Callable[[Row], bool], first_line: int = 1) -> Iterator[Row]:
@@ -136,9 +133,9 @@ class NativeSource:
     def _damaged(self, name: str, lines: list[int], torn: bool = False) -> None:
         if lines:
             which = f"line {lines[0]} is" if len(lines) == 1 else f"{len(lines)} lines, from line {lines[0]}, are"
-            self._complain(f"{name}: {which} damaged and left out")
+            self._report_problem(f"{name}: {which} damaged and left out")
         if torn and not _has_writer(self.path):  # In a live run it is merely being written.
-            self._complain(f"{name}: the last record is torn and left out")
+            self._report_problem(f"{name}: the last record is torn and left out")
 
 
 def _parse_with_arrow(data: bytes, end: int) -> pa.Table | None:
@@ -149,7 +146,7 @@ def _parse_with_arrow(data: bytes, end: int) -> pa.Table | None:
         names = table.column_names
     except (pa.ArrowException, UnicodeDecodeError):
         return None
-    if table.num_rows != data.count(b"}\n{", 0, end) + 1:  # Arrow also takes what is not one object a line.
+    if table.num_rows != data.count(b"}\n{", 0, end) + 1:  # Arrow does not require one object per line.
         return None
     if "step" not in names or table["step"].type != pa.int64():
         return None
@@ -161,16 +158,17 @@ def _parse_with_arrow(data: bytes, end: int) -> pa.Table | None:
 
 
 def _has_writer(run_dir: Path) -> bool:
-    """Probes the recorder's lock with a shared one, which needs no right to write and keeps no other reader out."""
+    """Probes the recorder's lock with a shared lock, which needs no write permission and blocks no other reader."""
     path = run_dir / layout.LOCK
     with contextlib.suppress(OSError), path.open("rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if (layout.decode(file.read()) or {}).get("host") == socket.gethostname():
                 return False
-        except OSError as error:
-            if isinstance(error, BlockingIOError):
-                return True
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
         # Some shared file systems have no locks, or keep them to one host.
         return time.time() - path.stat().st_mtime < 6 * layout.HEARTBEAT_S
     return False

@@ -24,7 +24,7 @@ from filelock import FileLock, Timeout
 from relax import __version__
 from relax.config.recording import RecordingSettings
 from relax.errors import RelaxError, UsageError
-from relax.masking import masked_data, masked_output, masked_settings, without_hidden
+from relax.masking import masked_data, masked_settings, without_hidden
 from relax.record import layout
 from relax.record.layout import Row, encode, flatten, plain
 from relax.record.sinks import RunInfo, Sink, sinks_for
@@ -40,7 +40,7 @@ class Recorder:
     """Records metrics, samples and events in `run_dir`. No `log_` method waits for the disk or for a sink.
 
     A directory that already holds steps needs `resume_step`: what was recorded after that step no longer shows.
-    Of each call's samples, `keep_samples` each of the best, the worst and random ones are kept, or "all".
+    Each `log_samples` call keeps `keep_samples` best, worst and random samples each, or all of them with "all".
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Recorder:
         except OSError as error:
             raise UsageError(f"cannot record in {self.run_dir}: {error.strerror or error}.") from error
         info = RunInfo(self.run_dir, self._manifest["id"], self._manifest["settings"], resume_step)
-        self._feeds = [Feed(sink, info, masked_output) for sink in sinks]
+        self._feeds = [Feed(sink, info) for sink in sinks]
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 
@@ -94,7 +94,7 @@ class Recorder:
         if not (self.run_dir / layout.MANIFEST).exists():
             if used:
                 raise UsageError(f"{self.run_dir / used[0]} is not part of a Relax run. Choose another run directory.")
-            if (given := self.run_dir / layout.SETTINGS).exists():  # The user's own, and about to be replaced.
+            if (given := self.run_dir / layout.SETTINGS).exists():  # The user's own file, which would be overwritten.
                 given.replace(self.run_dir / "settings.given.yaml")
         if resume_step is None and layout.METRICS in used:
             raise UsageError(
@@ -102,7 +102,7 @@ class Recorder:
             )
         before = earlier.get("settings") or {}
         now = before if settings is None else masked_settings(plain(settings))
-        # A tracker's run goes on where the recording does. One that starts again is a new run there.
+        # A resumed run keeps its id, and so its run in a tracker. A restart from step 0 gets a new one.
         continued = earlier if resume_step else {}
         self._manifest: Row = {
             "format": layout.FORMAT,
@@ -116,7 +116,7 @@ class Recorder:
         self._write_manifest()
         text = yaml.safe_dump(without_hidden(now), sort_keys=False, allow_unicode=True)
         layout.replace_file(self.run_dir / layout.SETTINGS, "# The run's resolved settings, without secrets.\n" + text)
-        self._writer = Writer(self.run_dir, (self.run_dir / layout.LOCK).touch)
+        self._writer = Writer(self.run_dir)
         details: Row = {"host": socket.gethostname(), "pid": os.getpid()}
         if resume_step is not None and used:
             self._withdraw_after(resume_step)
@@ -137,7 +137,7 @@ class Recorder:
             feed.put(row)
 
     def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        """Records a choice of `samples`: mappings of prompt, response, reward and whatever else is worth keeping."""
+        """Records a selection of `samples`: mappings of prompt, response, reward and any other fields."""
         step, given = _step_number(step), list(samples)
         chosen = _choose(given, self._keep_samples, seed=step)
         rows = [{"step": step} | plain(given[i]) | {"step": step, "kept": why} for i, why in sorted(chosen.items())]
@@ -266,8 +266,6 @@ def _choose(samples: list[Mapping[str, Any]], each: int | Literal["all"], seed: 
 def _versions() -> dict[str, str]:
     versions = {"relax": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
-        try:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return versions

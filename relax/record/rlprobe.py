@@ -1,4 +1,4 @@
-"""Reads rlprobe's recordings, in our own vocabulary."""
+"""Reads rlprobe's recordings, and converts their field names to Relax's."""
 
 from collections.abc import Callable, Container, Iterator
 from datetime import datetime
@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from relax.errors import UsageError
 from relax.record.layout import Row, decode
-from relax.record.table import is_step, join
+from relax.record.table import is_step, join, table_of
 
 MANIFEST = "manifest.json"
 SCHEMA_VERSION = 1
@@ -33,7 +33,7 @@ def is_recording(path: Path) -> bool:
     """Other tools write a manifest.json too, so its name alone is not enough."""
     if (path / "steps.parquet").is_file() or any(path.glob("steps/part-*.parquet")):
         return True
-    return (path / MANIFEST).is_file() and {"schema_version", "run_id"} <= set(_manifest(path))
+    return {"schema_version", "run_id"} <= set(_manifest(path))
 
 
 def _manifest(path: Path) -> Row:
@@ -41,12 +41,12 @@ def _manifest(path: Path) -> Row:
 
 
 class RlprobeSource:
-    def __init__(self, path: Path, complain: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, report_problem: Callable[[str], None]) -> None:
         self.path = path
-        self._complain = complain
+        self._report_problem = report_problem
         theirs = _manifest(path)
         if not theirs:
-            complain(f"{MANIFEST} is missing or damaged, so the settings are unknown")
+            report_problem(f"{MANIFEST} is missing or damaged, so the settings are unknown")
         version = theirs.get("schema_version", SCHEMA_VERSION)
         if type(version) is not int or version > SCHEMA_VERSION:
             raise UsageError(
@@ -63,7 +63,7 @@ class RlprobeSource:
         }
 
     def status(self) -> str:
-        """rlprobe gathers its parts into one file when it closes. Until then, live and dead look the same."""
+        """rlprobe merges its part files when it closes. Until then, a live run and a dead one look the same."""
         if any(event["kind"] == "crash" for event in self.events()):
             return "failed"
         return "finished" if (self.path / "steps.parquet").is_file() else "unknown"
@@ -80,13 +80,12 @@ class RlprobeSource:
         files = [whole] if whole.is_file() else sorted(self.path.glob("steps/part-*.parquet"))
         parts = list(self._read(files))
         try:
-            table = pa.concat_tables(parts, promote_options="permissive") if parts else None
+            if parts:
+                table = pa.concat_tables(parts, promote_options="permissive")
+                return table.select([name for name in table.column_names if name != "rank"])
         except pa.ArrowException:
-            self._complain("the files in steps/ disagree about their columns' types and are left out")
-            table = None
-        if table is None:
-            return pa.table({"step": pa.array([], pa.int64())})
-        return table.select([name for name in table.column_names if name != "rank"])
+            self._report_problem("the files in steps/ disagree about their columns' types and are left out")
+        return table_of([])
 
     def samples(self, steps: Container[int] | None) -> Iterator[Row]:
         samples = []
@@ -113,7 +112,7 @@ class RlprobeSource:
                     own = {name: row[name] for name in ("timestamp", "kind", "message") if row.get(name, "") != ""}
                     events.append(details | own | {"step": row["step"] if is_step(row.get("step")) else None})
                 elif line.strip():
-                    self._complain(f"{path.relative_to(self.path)}: line {number} is damaged and left out")
+                    self._report_problem(f"{path.relative_to(self.path)}: line {number} is damaged and left out")
         return sorted(events, key=lambda event: event["timestamp"])
 
     def _read(self, files: list[Path], columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -121,12 +120,12 @@ class RlprobeSource:
             try:
                 table = pq.ParquetFile(path).read(columns)
             except (pa.ArrowException, OSError):
-                self._complain(f"{path.relative_to(self.path)} is damaged and left out")
+                self._report_problem(f"{path.relative_to(self.path)} is damaged and left out")
                 continue
             if "step" in table.column_names and pa.types.is_integer(table["step"].type):
                 yield table
             elif table.num_rows:
-                self._complain(f"{path.relative_to(self.path)} has no column of whole numbers named step")
+                self._report_problem(f"{path.relative_to(self.path)} has no column of whole numbers named step")
 
 
 def _rows(table: pa.Table) -> Iterator[Row]:

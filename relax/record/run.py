@@ -26,7 +26,7 @@ def is_run(path: Path) -> bool:
 
 
 class Run:
-    """A recording, ours or rlprobe's. Its steps are those there were when first asked for; `tail` gives later ones."""
+    """A Relax or rlprobe recording. Its steps are a snapshot taken on first access; `tail` gives later ones."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,7 +36,7 @@ class Run:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Raises `UsageError` if `path` is no run, or is in a newer format. Damage shows in `problems` instead."""
+        """Raises `UsageError` if `path` is not a run, or is in a newer format. Damage shows in `problems` instead."""
         folder = Path(path).expanduser()
         try:
             if folder.is_file() and is_run(folder.parent):
@@ -79,14 +79,14 @@ class Run:
 
     @property
     def problems(self) -> list[str]:
-        """What could not be read of the manifest, the steps and the events, and of the samples asked for so far."""
+        """The read errors in the manifest, the steps, the events, and the samples requested so far."""
         if "_steps" not in vars(self):
             self.columns()
         self.events()
         return list(self._problems)
 
     def steps(self) -> list[Row]:
-        """One row a step, in order."""
+        """One row per step, in order."""
         return self._steps
 
     def columns(self) -> dict[str, Column]:
@@ -102,7 +102,7 @@ class Run:
         return list(self.iter_samples(steps))
 
     def iter_samples(self, steps: int | Container[int] | None = None) -> Iterator[Row]:
-        """As `samples`, without holding them all in memory."""
+        """Like `samples`, without holding them all in memory."""
         try:
             yield from self._source.samples(steps if steps is None or isinstance(steps, Container) else {steps})
         except OSError as error:
@@ -136,7 +136,7 @@ class Run:
 @dataclass(frozen=True)
 class Update:
     rows: list[Row]
-    """What is new, by step. A step comes again, with only its new metrics, if more joins its row."""
+    """The new rows, by step. If metrics are added to a step later, it comes again with only those."""
     resume_step: int | None = None
     """If the run resumed: forget the steps after this one, then take `rows`."""
 

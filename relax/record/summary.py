@@ -97,7 +97,7 @@ def event_details(event: Row) -> str:
 
 
 def sample_facts(sample: Row) -> list[str]:
-    """What there is to say of a sample besides its step, reward and text."""
+    """Short descriptions of a sample's fields other than its step, reward and text."""
     names = {"advantage": "advantage", "group": "group", "weight_version": "weights", "response_length": "tokens"}
     facts = [f"{label} {number(sample[key])}" for key, label in names.items() if sample.get(key) is not None]
     if isinstance(components := sample.get("reward_components"), dict):

@@ -1,4 +1,4 @@
-"""Turns a step's many lines into one row, and rows into arrays."""
+"""Merges each step's journal lines into one row, and converts rows to arrays."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ def rewind_of(row: Row) -> int | None:
 
 
 def join(lines: Iterable[Row]) -> list[Row]:
-    """One row a step, in order, without the withdrawn ones."""
+    """One row per step, in order, without the steps that a rewind invalidated."""
     rows: dict[int, Row] = {}
     for line in lines:
         if (rewind := rewind_of(line)) is not None:
@@ -59,7 +59,7 @@ def _fits_float(value: object) -> TypeGuard[float]:
 
 
 def arrays_of(table: pa.Table) -> Arrays:
-    """What `join` does, on whole columns: `table` has one row for each line of the journal."""
+    """A vectorized `join`. `table` has one row for each line of the journal."""
     steps = _floats(table["step"])
     shown = ~np.isnan(steps)
     if REWIND in table.column_names and _is_numeric(table[REWIND].type):

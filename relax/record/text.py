@@ -1,4 +1,4 @@
-"""Shows recorded values to a person. Whatever a model wrote stays text."""
+"""Formats recorded values for display. Control characters in model output are escaped."""
 
 import json
 import math

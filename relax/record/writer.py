@@ -6,12 +6,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from relax.errors import RelaxError
-from relax.record.layout import HEARTBEAT_S, JOURNALS, SAMPLES, decode
+from relax.record.layout import HEARTBEAT_S, JOURNALS, LOCK, SAMPLES, decode
 
 logger = logging.getLogger(__name__)
 
@@ -20,13 +19,12 @@ _RETRY_S = 0.5
 
 
 class Writer:
-    def __init__(self, folder: Path, heartbeat: Callable[[], None]) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._heartbeat = heartbeat
         self._files = {name: _open_journal(folder / name) for name in JOURNALS}
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._backlog_bytes = 0
-        self._backlog_lock = threading.Lock()  # Never held during I/O, unlike the next.
+        self._backlog_lock = threading.Lock()  # Never held during I/O, unlike `_disk_lock`.
         self._disk_lock = threading.Lock()
         self._wake = threading.Event()
         self._closed = False
@@ -35,7 +33,7 @@ class Writer:
 
     def append(self, journal: str, lines: bytes) -> None:
         with self._backlog_lock:
-            # Samples are the bulk, and the only thing that is given up to bound memory.
+            # Samples are most of the data, and the only records that are dropped to bound memory.
             if journal == SAMPLES and self._backlog_bytes > MAX_BACKLOG_BYTES:
                 if not self._dropping:
                     logger.warning("The disk of %s is not keeping up: samples are being dropped.", self._folder)
@@ -81,7 +79,7 @@ class Writer:
         while True:
             self._wake.wait(_RETRY_S if failing or not due else HEARTBEAT_S)
             self._wake.clear()
-            # A write alone survives the process. The sync is for a lost node, and for readers on other hosts.
+            # A plain write survives a process crash. The fsync is for a lost node, and for readers on other hosts.
             due = time.monotonic() - synced >= _RETRY_S
             try:
                 with self._disk_lock:
@@ -96,11 +94,11 @@ class Writer:
             if due:
                 synced = time.monotonic()
                 with contextlib.suppress(OSError):
-                    self._heartbeat()
+                    (self._folder / LOCK).touch()  # The heartbeat.
 
 
 def _open_journal(path: Path) -> BinaryIO:
-    """Opens for appending, after mending the end: a killed writer may have left half a line there."""
+    """Opens for appending, after repairing the last line, which a killed writer may have left incomplete."""
     file = path.open("a+b", buffering=0)
     start, last = file.seek(0, os.SEEK_END), b""
     while start and b"\n" not in last:

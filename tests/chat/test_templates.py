@@ -148,7 +148,7 @@ def test_a_call_reads_back_with_the_types_of_its_schema(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_prompts_of_a_long_conversation_are_the_templates_own(name, monkeypatch):
-    monkeypatch.setattr(prompts, "RENDERED_WHOLE", 4)
+    monkeypatch.setattr(prompts, "FULL_RENDER_LIMIT", 4)
     template = ChatFormat(tokenizer_for(name)).template
     chat = template.standard([said("system", "Hm."), *CHATS["tools"], *CHATS["reasoning"], *CHATS["tools"]])
     for place, prompt in prompts.prompts_before_replies(chat, lambda messages: template.render(messages, TOOLS)):

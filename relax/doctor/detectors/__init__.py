@@ -1,1 +1,1 @@
-"""One function a signature, from a `History` to a `Finding` or None. `relax.doctor.signatures` lists them."""
+"""One function per signature, from a `History` to a `Finding` or None. `relax.doctor.signatures` lists them."""

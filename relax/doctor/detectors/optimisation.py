@@ -4,7 +4,7 @@ from statistics import median_low
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import level_in, verdict
+from relax.doctor.detectors.verdict import level_in, make_finding
 from relax.doctor.findings import RANK, Evidence, Finding, Severity
 from relax.doctor.history import History
 
@@ -26,7 +26,7 @@ def value_divergence(history: History) -> Finding | None:
     if stretch is None:
         return None
     useless = explained is not None and explained.level[explained.at(critic.steps[stretch.focus])] < 0
-    return verdict(
+    return make_finding(
         critic,
         stretch,
         critic.onset(stretch, rising=critic.name == "value_loss"),
@@ -40,7 +40,7 @@ def value_divergence(history: History) -> Finding | None:
 def grad_pathology(history: History) -> Finding | None:
     findings = [finding for test in (_not_finite, _spikes, _frozen, _oversized) if (finding := test(history))]
     if not findings:
-        history.series("grad_norm")  # Without it, silence would not mean health.
+        history.series("grad_norm")  # Raises CannotJudge, since without it no finding would not mean healthy.
     return min(findings, key=lambda finding: (-RANK[finding.severity], finding.first_step), default=None)
 
 
@@ -75,7 +75,7 @@ def _spikes(history: History) -> Finding | None:
     steps, values = norm.steps[moving], norm.values[moving]
     if len(values) < history.limits.min_steps:
         return None
-    # Both the start and the whole run count as usual, so that neither a calm end nor a calm start makes spikes.
+    # The usual norm is the larger of the early median and the lower quartile, so a calm phase causes no false spikes.
     early = median_low(values[: min(max(len(values) // 4, 5), 60)])
     usual = max(early, float(np.sort(values)[len(values) // 4]))
     limit = history.limits.grad_spike * usual
@@ -89,15 +89,15 @@ def _spikes(history: History) -> Finding | None:
     severity: Severity = "critical" if lately >= RECENT // 2 else "warning"
     if len(spikes) < len(values) / 200 and lately < 2:
         severity, explanation = "info", f"{explanation} So few do little harm."
-    elif history.progress.excuse:
-        severity, explanation = "info", f"{explanation} That is no emergency, since {history.progress.excuse}."
+    elif history.progress.benign:
+        severity, explanation = "info", f"{explanation} That is no emergency, since {history.progress.benign}."
     confidence = round(min(0.5 + 0.08 * len(spikes), 0.99), 2)
     evidence = [Evidence("grad_norm", usual, peak, limit)]
     return Finding(severity, int(steps[spikes[0]]), int(steps[spikes[-1]]), confidence, explanation, evidence)
 
 
 def _frozen(history: History) -> Finding | None:
-    """There is something to learn, and nothing moves."""
+    """Detects nonzero advantages with no gradient or no weight change."""
     advantages = history.optional("adv_std")
     for name, what in (("grad_norm", "there is no gradient"), ("weight_update_ratio", "the weights do not change")):
         moved = history.optional(name)
@@ -107,17 +107,17 @@ def _frozen(history: History) -> Finding | None:
         if stretch := moved.stretch((moved.mean <= 1e-12) & signal):
             onset = stretch.start - moved.window + 1
             explanation = f"Some responses are better than others, yet {what}."
-            return verdict(moved, stretch, onset, explanation, critical=True, also=(advantages,))
+            return make_finding(moved, stretch, onset, explanation, critical=True, also=(advantages,))
     return None
 
 
 def _oversized(history: History) -> Finding | None:
-    """Adam hides a far too high learning rate from the gradient norm. It shows in the size of the updates."""
+    """Detects a far too high learning rate from the update size, since Adam hides it from the gradient norm."""
     update, reward = history.optional("weight_update_ratio"), history.optional("reward_mean")
     limit = history.limits.update_ratio
     if update is None or reward is None or update.values.max() < limit:
         return None
-    # Once the policy is wrecked the gradients vanish and the updates shrink, so the largest so far is what counts.
+    # After the policy collapses, gradients vanish and updates shrink, so use the running maximum.
     largest = update.derive(np.maximum.accumulate(update.level))
     stretch = largest.stretch(largest.values >= limit)
     if stretch is None:
@@ -133,4 +133,4 @@ def _oversized(history: History) -> Finding | None:
         f"One step changed the weights by {level_in(largest, stretch):.1%}, and the reward then fell from "
         f"{before:.3g} to {reward.mean[-1]:.3g}: the learning rate is too high."
     )
-    return verdict(largest, stretch, onset, explanation, critical=at_once, threshold=limit, also=(reward,))
+    return make_finding(largest, stretch, onset, explanation, critical=at_once, threshold=limit, also=(reward,))

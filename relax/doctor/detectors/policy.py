@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import level_in, verdict
+from relax.doctor.detectors.verdict import level_in, make_finding
 from relax.doctor.findings import Finding
 from relax.doctor.history import POSITIONAL, CannotJudge, History
 
-LEAST_ASYMMETRIC_KL = 0.1
+MIN_ASYMMETRIC_KL = 0.1
 
 
 def kl_blowup(history: History) -> Finding | None:
@@ -18,8 +18,8 @@ def kl_blowup(history: History) -> Finding | None:
     onset = kl.derive(np.log1p(np.abs(kl.values) / (limit / 20))).onset(stretch)
     now = level_in(kl, stretch)
     explanation = f"The policy has moved {now:.3g} nats a token from the reference."
-    excuse = history.progress.excuse
-    return verdict(kl, stretch, onset, explanation, critical=now >= 2 * limit, threshold=limit, excuse=excuse)
+    benign = history.progress.benign
+    return make_finding(kl, stretch, onset, explanation, critical=now >= 2 * limit, threshold=limit, benign=benign)
 
 
 def entropy_collapse(history: History) -> Finding | None:
@@ -30,14 +30,14 @@ def entropy_collapse(history: History) -> Finding | None:
     if stretch is None:
         return None
     now = level_in(entropy, stretch)
-    return verdict(
+    return make_finding(
         entropy,
         stretch,
         entropy.onset(stretch, rising=False),
         f"Entropy fell from {highest[stretch.focus]:.3g} to {now:.3g}: the policy has all but stopped exploring.",
         critical=now < limit[stretch.focus] / 2,
         threshold=float(limit[stretch.focus]),
-        excuse=history.progress.excuse,
+        benign=history.progress.benign,
         also=(history.optional("reward_mean"),),
     )
 
@@ -51,7 +51,7 @@ def clip_saturation(history: History) -> Finding | None:
     explanation = f"{now:.0%} of tokens are clipped and give no gradient: the updates outrun the sampled policy."
     ratio = history.optional("ratio_p95")
     onset = clipped.onset(stretch)
-    return verdict(clipped, stretch, onset, explanation, critical=now >= 2 * limit, threshold=limit, also=(ratio,))
+    return make_finding(clipped, stretch, onset, explanation, critical=now >= 2 * limit, threshold=limit, also=(ratio,))
 
 
 def drift_asymmetry(history: History) -> Finding | None:
@@ -62,7 +62,7 @@ def drift_asymmetry(history: History) -> Finding | None:
     worst = max(parts, key=lambda part: part.values.sum())
     others = [np.interp(worst.steps, part.steps, part.values) for part in parts if part is not worst]
     rest = worst.derive(np.abs(np.sum(others, axis=0)) / len(others))
-    limit = np.maximum(history.limits.kl_asymmetry * rest.level, LEAST_ASYMMETRIC_KL)
+    limit = np.maximum(history.limits.kl_asymmetry * rest.level, MIN_ASYMMETRIC_KL)
     stretch = worst.stretch(worst.level >= limit)
     if stretch is None:
         return None
@@ -71,12 +71,12 @@ def drift_asymmetry(history: History) -> Finding | None:
         f"The KL is {level_in(worst, stretch):.3g} in part {position} of {len(names)} of a response, and "
         f"{level_in(rest, stretch):.3g} elsewhere: the mean hides a drift in one place."
     )
-    return verdict(
+    return make_finding(
         worst,
         stretch,
         worst.derive(worst.values - rest.values).onset(stretch),
         explanation,
         threshold=float(limit[stretch.focus]),
-        excuse=history.progress.excuse,
+        benign=history.progress.benign,
         also=(history.optional("kl_mean"),),
     )

@@ -4,7 +4,7 @@ from statistics import median_low
 
 import numpy as np
 
-from relax.doctor.detectors.verdict import level_in, verdict
+from relax.doctor.detectors.verdict import level_in, make_finding
 from relax.doctor.findings import Evidence, Finding
 from relax.doctor.history import CannotJudge, History
 from relax.doctor.series import Series, Stretch
@@ -14,7 +14,7 @@ STEPS_TO_TIME = 50
 
 
 def throughput_rot(history: History) -> Finding | None:
-    # Over fewer steps, a busy neighbour on the machine looks the same.
+    # Over fewer steps, another busy process on the machine would look the same.
     time = history.series("step_time_s", least=max(STEPS_TO_TIME, history.limits.min_steps))
     limit = history.limits.slowdown * time.baseline + 2 * time.margin
     stretch = time.stretch(time.level > limit)
@@ -22,19 +22,19 @@ def throughput_rot(history: History) -> Finding | None:
         return None
     growth = level_in(time, stretch) / time.baseline
     length = history.optional("completion_len_mean")
-    excuse = None
+    benign = None
     if length and length.level[length.at(time.steps[stretch.focus])] * 1.15 >= growth * length.baseline:
-        excuse = "the responses grew as much"
+        benign = "the responses grew as much"
     explanation = f"A step takes {level_in(time, stretch):.3g} s, {growth:.1f} times as long as at first."
     parts = (history.optional("generation_time_s"), history.optional("optimization_time_s"), length)
-    return verdict(time, stretch, time.onset(stretch), explanation, threshold=limit, excuse=excuse, also=parts)
+    return make_finding(time, stretch, time.onset(stretch), explanation, threshold=limit, benign=benign, also=parts)
 
 
 def logprob_drift(history: History) -> Finding | None:
     exact = history.settings.get("dtype") == "float32"
     allowed = history.limits.logprob_gap_float32 if exact else history.limits.logprob_gap_half
     gaps = [history.series("logprob_gap_mean", "logprob_gap_max", least=4)]
-    # In half precision a rare token can differ by whole nats, so there the largest gap counts only for want of a mean.
+    # In half precision a rare token can differ by several nats, so the maximum is used only if the mean is missing.
     if exact and (largest := history.optional("logprob_gap_max", least=4)):
         gaps.append(largest)
     for gap in gaps:
@@ -46,7 +46,7 @@ def logprob_drift(history: History) -> Finding | None:
                 f"{'float32' if exact else 'half precision'} explains: they do not compute the same model."
             )
             onset = gap.derive(np.log1p(np.abs(gap.values) / (limit / 20))).onset(stretch)
-            return verdict(gap, stretch, onset, explanation, critical=now >= 5 * limit, threshold=limit)
+            return make_finding(gap, stretch, onset, explanation, critical=now >= 5 * limit, threshold=limit)
     return None
 
 
@@ -63,8 +63,8 @@ def staleness_saturated(history: History) -> Finding | None:
     now = float(staleness.mean[stretch.focus])
     explanation = f"Samples are {now:.1f} weight versions old on average, and the bound is {bound:.0f}: "
     explanation += "new weights are not reaching the engines." if now > bound else "the engines wait for the trainer."
-    excuse = "a lag of one version is how generation and training overlap" if now <= bound == 1 else None
-    return verdict(staleness, stretch, staleness.onset(stretch), explanation, threshold=limit, excuse=excuse)
+    benign = "a lag of one version is how generation and training overlap" if now <= bound == 1 else None
+    return make_finding(staleness, stretch, staleness.onset(stretch), explanation, threshold=limit, benign=benign)
 
 
 def grader_failing(history: History) -> Finding | None:
@@ -75,7 +75,7 @@ def grader_failing(history: History) -> Finding | None:
     # A fault is counted, not inferred, so even the shortest run can be judged.
     short = len(faults) < 2 * faults.window
     if short and faults.values[-faults.window :].mean() >= limit and len(failed) >= 2:
-        stretch: Stretch | None = Stretch(int(failed[0]), int(failed[-1]), ongoing=True, from_outset=False)
+        stretch: Stretch | None = Stretch(int(failed[0]), int(failed[-1]), ongoing=True, from_start=False)
     else:
         stretch = faults.stretch((faults.mean >= limit) & (faults.level > 0))
     if stretch is None:
@@ -85,7 +85,7 @@ def grader_failing(history: History) -> Finding | None:
     now = float(faults.values[max(stretch.focus - faults.window + 1, 0) : stretch.focus + 1].mean())
     explanation = f"The grader or judge fails on {now:.0%} of samples. They get no real score, which biases training."
     onset = int(failed[0]) if short else faults.onset(stretch)
-    return verdict(faults, stretch, onset, explanation, critical=now >= 0.5, threshold=limit)
+    return make_finding(faults, stretch, onset, explanation, critical=now >= 0.5, threshold=limit)
 
 
 def heldout_divergence(history: History) -> Finding | None:
@@ -101,7 +101,7 @@ def _overfitted(history: History, reward: Series, heldout: Series) -> Finding | 
     heldout = Series(heldout.name, heldout.steps, heldout.values, min(max(count // 8, 1), 20))
     peak = int(heldout.mean.argmax())
     best, now = float(heldout.mean[peak]), float(heldout.mean[-1])
-    # Second differences ignore a steady trend. The best of many noisy scores is a lucky one, hence the wide margin.
+    # Second differences ignore a steady trend. The maximum of noisy scores is biased upward, hence the wide margin.
     noise = 0.6 * median_low(np.abs(np.diff(heldout.values, 2))) if count >= 6 else 0.0
     needed = max(history.limits.heldout_drop * history.progress.span, 5 * noise / heldout.window**0.5)
     lower = int((heldout.values[peak + 1 :] < best - needed / 2).sum())

@@ -14,7 +14,7 @@ def level_in(series: Series, stretch: Stretch) -> float:
     return float(series.level[stretch.focus])
 
 
-def verdict(
+def make_finding(
     series: Series,
     stretch: Stretch,
     onset: int,
@@ -22,18 +22,18 @@ def verdict(
     *,
     critical: bool = False,
     threshold: float | None = None,
-    excuse: str | None = None,
+    benign: str | None = None,
     also: tuple[Series | None, ...] = (),
 ) -> Finding:
-    """An excuse makes the finding `info`. One that has passed drops a level."""
+    """`benign` is a harmless cause, which makes the finding `info`. A condition that has ended is one level lower."""
     severity: Severity = "critical" if critical else "warning"
     if not stretch.ongoing:
         severity = "warning" if critical else "info"
         explanation += " It has since recovered."
-    if excuse:
+    if benign:
         severity = "info"
-        explanation += f" That is no emergency, since {excuse}."
-    # 0.9, which can halt a run, takes one further window of steps after the first full one.
+        explanation += f" That is no emergency, since {benign}."
+    # Confidence reaches 0.9, which can halt a run, one window after the first full window.
     confidence = min(1 - 0.4 * 0.25 ** ((stretch.end - stretch.start) / series.window), 0.99)
     first, last = int(series.steps[onset]), int(series.steps[stretch.end])
     focus = series.steps[stretch.focus]

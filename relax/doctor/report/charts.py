@@ -52,7 +52,7 @@ class Chart:
     infinite: list[float]
     """Where the value was infinite."""
     readings: list[tuple[float, float, str, str]]
-    """For the pointer: x, y, the step or steps, and the value."""
+    """The tooltip data: x, y, the step or steps, and the value."""
 
 
 def step_axis(steps: Column) -> Axis:
@@ -92,22 +92,21 @@ def _value_axis(values: Column) -> Axis:
         return Axis(-0.08, 1.08)
     if low > 0 and high > 50 * np.median(values):  # A blow-up would flatten everything before it.
         return Axis(math.log10(low) - 0.1, math.log10(high) + 0.1, logarithmic=True)
-    margin = (
-        0.08 * (high - low)
-        if high - low > max(1e-4 * abs(high), 1e-100)
-        else (0.5 * abs(high) if abs(high) > 1e-100 else 1.0)
-    )
+    if high - low > max(1e-4 * abs(high), 1e-100):
+        margin = 0.08 * (high - low)
+    else:
+        margin = 0.5 * abs(high) if abs(high) > 1e-100 else 1.0
     return Axis(low - margin, high + margin)
 
 
 def _smooth(values: Column) -> Column:
-    """A centred mean, which unlike a trailing one leaves a change under its onset's mark."""
+    """A centred moving average. Unlike a trailing one, it keeps a change aligned with its onset marker."""
     if len(values) < _SMOOTH_FROM:
         return values
     reach = max(1, len(values) // 60)
     means = np.array([values[max(0, i - reach) : i + reach + 1].mean() for i in range(len(values))])
     scatter = abs(values - means)
-    return values if scatter.max() > 30 * np.median(scatter) else means  # Spikes are the news, and must stay bold.
+    return values if scatter.max() > 30 * np.median(scatter) else means  # Smoothing must not hide spikes.
 
 
 def _points(xs: Column, heights: Column) -> str:

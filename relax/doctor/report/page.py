@@ -134,21 +134,17 @@ def _tiles(run: Run) -> list[tuple[str, summary.Trend]]:
 
 
 def _settings(run: Run) -> dict[str, Row]:
-    """For a run of ours, those that were chosen come apart from the many that were left alone."""
-    fields = Settings.model_fields
+    """Separates the settings that differ from their defaults from the rest, if this is a Relax run."""
     if "hf_checkpoint" not in run.settings:
         return {"chosen": {}, "rest": flatten(run.settings)}
-    usual = {
-        k: v
-        for k, v in run.settings.items()
-        if k in fields and v == plain(fields[k].get_default(call_default_factory=True))
-    }
+    defaults = {name: field.get_default(call_default_factory=True) for name, field in Settings.model_fields.items()}
+    usual = {name: value for name, value in run.settings.items() if name in defaults and value == plain(defaults[name])}
     chosen = {name: value for name, value in run.settings.items() if name not in usual}
     return {"chosen": flatten(chosen), "rest": flatten(usual)}
 
 
 def _samples(run: Run, findings: list[Finding]) -> tuple[list[Row], bool]:
-    """As many as a file can carry, and whether any were left out. Onsets and ends come first, then an even spread."""
+    """The samples that fit in the file, and whether any were left out. Onsets and ends first, then an even spread."""
     steps = np.array(run.sampled_steps())
     if not len(steps):
         return [], False
@@ -183,7 +179,7 @@ def _sample(sample: Row) -> Row:
 
 
 def _shortened(value: Any) -> str:
-    """Both ends are kept: the answer, or the loop that a response fell into, is at the far one."""
+    """Cuts out the middle of a long text, since the answer, or a repetition loop, is at the end."""
     whole = "" if value is None else text.as_text(value)
     if len(whole) <= MAX_FIELD:
         return whole

@@ -23,7 +23,7 @@ __all__ = [
     "sinks_for",
 ]
 
-# Extra: the module that it installs. Its setting is use_<extra>.
+# Maps each extra to the module that it installs. Its setting is use_<extra>.
 _MODULES = {
     "tensorboard": "tensorboard",
     "wandb": "wandb",

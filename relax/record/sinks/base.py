@@ -1,4 +1,4 @@
-"""What a sink is."""
+"""The base class of metric sinks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ class RunInfo:
     id: str
     """32 hexadecimal digits, the same after a resume."""
     settings: Mapping[str, Any]
-    """Without secrets."""
+    """The run's settings, with secrets masked."""
     resume_step: int | None
 
 
 class Sink:
-    """Somewhere else that a run's metrics go. Its methods run in a thread of its own, and may block or raise."""
+    """An additional destination for a run's metrics. Its methods run in their own thread, and may block or raise."""
 
     own_process: ClassVar[bool] = False
     """Run in a child process instead. The sink must then be picklable, and its class importable."""

@@ -1,6 +1,6 @@
 """Runs a sink in a process of its own.
 
-Trackers' clients take liberties with their host. Between them they reseed the global random generators, patch `fork`
+Tracker clients have side effects on their process. Some reseed the global random generators, patch `fork`
 and other libraries, end the process when someone presses Abort on a web page, and print into the job's log.
 """
 
@@ -12,10 +12,11 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from relax.masking import masked_output
 from relax.record.sinks.base import RunInfo, Sink
 
 _ORPHAN_GRACE_S = 60
@@ -25,16 +26,15 @@ _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from relax.record.sinks.chil
 class ChildSink(Sink):
     """Forwards each call to `sink` in a child, whose output goes to trackers/NAME.log in the run directory."""
 
-    def __init__(self, sink: Sink, redact: Callable[[str], str]) -> None:
+    def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._redact = redact
         self._process: subprocess.Popen[bytes] | None = None
 
     def open(self, run: RunInfo) -> str | None:
         self._log = run.run_dir / "trackers" / f"{self._sink.name.lower()}.log"
         self._log.parent.mkdir(exist_ok=True)
         pipe = subprocess.PIPE
-        # In a session of its own, Ctrl-C leaves it alive to tell the tracker how the run ended.
+        # In its own session, the child survives Ctrl-C and can tell the tracker how the run ended.
         command = [sys.executable, "-c", _PROGRAM, *sys.path]
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
         threading.Thread(target=self._copy_output, args=(self._process.stderr, self._log), daemon=True).start()
@@ -75,7 +75,7 @@ class ChildSink(Sink):
         with output:
             for line in output:
                 with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as log:
-                    log.write(self._redact(line.decode(errors="replace")))
+                    log.write(masked_output(line.decode(errors="replace")))
 
 
 def serve() -> None:

@@ -1,4 +1,4 @@
-"""Stands between the recorder and a sink, so that a sink that fails or hangs costs the run nothing."""
+"""Calls each sink from its own thread, so that a sink that fails or hangs does not affect the run."""
 
 import logging
 import queue
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from relax.masking import masked_output
 from relax.record.layout import Row
 from relax.record.sinks.base import RunInfo, Sink
 from relax.record.sinks.child import ChildSink
@@ -18,11 +19,10 @@ CLOSE_TIMEOUT_S = 30.0
 
 
 class Feed:
-    def __init__(self, sink: Sink, run: RunInfo, redact: Callable[[str], str]) -> None:
+    def __init__(self, sink: Sink, run: RunInfo) -> None:
         self._name = sink.name
-        self._sink = ChildSink(sink, redact) if sink.own_process else sink
-        self._redact = redact
-        # Calls to make, and last the status to close with.
+        self._sink = ChildSink(sink) if sink.own_process else sink
+        # Holds the calls to make, followed by the status to close with.
         self._queue: queue.SimpleQueue[Callable[[], None] | str] = queue.SimpleQueue()
         self._warned: set[str] = set()
         self._thread = threading.Thread(target=self._work, args=(run,), name="relax-sink", daemon=True)
@@ -51,7 +51,7 @@ class Feed:
     def _work(self, run: RunInfo) -> None:
         try:
             if place := self._sink.open(run):
-                logger.info("%s: %s", self._name, self._redact(place))
+                logger.info("%s: %s", self._name, masked_output(place))
         except BaseException as error:  # Even sys.exit.
             self._warn("could not start", error)
             if isinstance(self._sink, ChildSink):
@@ -70,7 +70,7 @@ class Feed:
     def _warn(self, consequence: str, error: BaseException | None = None) -> None:
         if consequence not in self._warned:
             self._warned.add(consequence)
-            cause = f" ({one_line(self._redact(str(error)) or type(error).__name__, 500)})" if error else ""
+            cause = f" ({one_line(masked_output(str(error)) or type(error).__name__, 500)})" if error else ""
             logger.warning(
                 "The %s sink %s%s. The run and its recording are unaffected.", self._name, consequence, cause
             )

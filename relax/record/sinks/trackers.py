@@ -52,7 +52,7 @@ class WandbSink(_Tracker):
             settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True),
             **self._options,
         )
-        # W&B drops a row whose own step goes back, as ours does after a resume, so ours is an axis beside it.
+        # W&B drops rows whose step decreases, as ours does after a resume, so our step is logged as a custom axis.
         self._run.define_metric("*", step_metric="step")
         return None if self._run.disabled else self._run.settings.sync_dir if self._run.offline else self._run.url
 
