@@ -1,6 +1,6 @@
 """Small functions on padded tensors, for losses of your own. All are public.
 
-A mask has the shape of its values, and is true or 1 where a value counts. What it hides may be anything, even NaN.
+A mask has the shape of its values, and is true or 1 where a value counts. Other values may be anything, even NaN.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ def masked_sum(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
 
 
 def masked_mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
-    """0 where the mask keeps nothing."""
+    """The mean of the unmasked values, or 0 if there are none."""
     return masked_sum(values, mask, dim) / mask.bool().sum(dim).clamp(min=1)
 
 
@@ -39,7 +39,7 @@ def masked_var(values: Tensor, mask: Tensor, unbiased: bool = True) -> Tensor:
 
 
 def masked_whiten(values: Tensor, mask: Tensor, shift_mean: bool = True) -> Tensor:
-    """Unit variance, and zero mean unless `shift_mean` is false."""
+    """Scales to unit variance, and shifts to zero mean unless `shift_mean` is false."""
     mean = masked_mean(values, mask)
     whitened = (values - mean) * (masked_var(values, mask) + 1e-8).rsqrt()
     return whitened if shift_mean else whitened + mean

@@ -1,21 +1,17 @@
-"""How much better each sample, or each token, is than was to be expected.
+"""Advantage functions. In the formulas, r is a sample's reward minus its KL penalty, and n is its group's size.
 
 An advantage function takes the step's trajectories, and returns a number for each, or an array over its targets.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from relax.config.settings import Settings
 from relax.sample import Batch, Trajectory
-
-if TYPE_CHECKING:
-    from relax.config.settings import Settings
 
 Values: TypeAlias = NDArray[np.float64]
 
@@ -30,7 +26,7 @@ def members(groups: ArrayLike) -> list[NDArray[np.intp]]:
 
 
 def all_equal(rewards: NDArray[np.float64]) -> bool:
-    """Rounding residue is no signal: dividing by its tiny deviation would make it look like one."""
+    """Whether the rewards differ only by rounding error, which dividing by its tiny deviation would amplify."""
     return bool(np.ptp(rewards) <= EPSILON * np.abs(rewards).max())
 
 
@@ -42,7 +38,7 @@ def sample_numbers(batch: Batch) -> NDArray[np.intp]:
 
 
 def by_group(batch: Batch, function: Callable[[Values], ArrayLike]) -> Values:
-    """Calls `function` on each group's rewards, less any KL penalty, for their advantages.
+    """Computes advantages by calling `function` on each group's rewards, minus any KL penalty.
 
     A group of one, or of equal rewards, gets 0.
     """
@@ -57,16 +53,19 @@ def by_group(batch: Batch, function: Callable[[Values], ArrayLike]) -> Values:
 
 
 def group_relative(batch: Batch, settings: Settings) -> Values:
+    """GRPO: A = (r - mean(r)) / (std(r) + 1e-6) within the group, or r - mean(r) without std normalisation."""
     if settings.disable_grpo_std_normalization:
         return by_group(batch, lambda rewards: rewards - rewards.mean())
     return by_group(batch, lambda rewards: (rewards - rewards.mean()) / (rewards.std(ddof=1) + EPSILON))
 
 
 def leave_one_out(batch: Batch) -> Values:
+    """RLOO: A = r - (sum(r) - r) / (n - 1), the reward minus the mean of the group's other rewards."""
     return by_group(batch, lambda rewards: rewards - (rewards.sum() - rewards) / (len(rewards) - 1))
 
 
 def opmd(batch: Batch, settings: Settings) -> Values:
+    """A = r - mean(r), or with the log-average-exp baseline, A = r - tau * log(mean(exp(r / tau)))."""
     if settings.opmd_baseline == "mean":
         return by_group(batch, lambda rewards: rewards - rewards.mean())
     tau = settings.opmd_tau
@@ -80,7 +79,7 @@ def _token_rewards(trajectory: Trajectory) -> Values:
 
 
 def _discounted_sums(values: Values, factor: float) -> Values:
-    """Of each value and all after it."""
+    """sums[t] = values[t] + factor * values[t + 1] + factor^2 * values[t + 2] + ..."""
     sums, reach = values.copy(), 1
     while reach < len(sums):  # Each round doubles how far ahead a sum reaches.
         sums[:-reach] += factor**reach * sums[reach:]
@@ -96,29 +95,34 @@ def _whitened(arrays: list[Values]) -> list[Values]:
     return [(array - mean) / deviation for array in arrays]
 
 
-def _generalised(trajectory: Trajectory, settings: Settings) -> Values:
-    """Time runs over the targets alone, so a tool's output is part of one transition."""
+def _gae(trajectory: Trajectory, settings: Settings) -> Values:
+    """A[t] = sum over k of (gamma * lambda)^k * delta[t + k], where delta[t] = r[t] + gamma * V[t + 1] - V[t].
+
+    t counts only the targets, so a tool's output is part of one transition.
+    """
     values = trajectory.fields["values"].astype(np.float64)
-    surprises = _token_rewards(trajectory) + settings.gamma * np.append(values[1:], 0) - values
-    return _discounted_sums(surprises, settings.gamma * settings.lambd)
+    td_errors = _token_rewards(trajectory) + settings.gamma * np.append(values[1:], 0) - values
+    return _discounted_sums(td_errors, settings.gamma * settings.lambd)
 
 
 def gae(batch: Batch, settings: Settings) -> list[Values]:
-    return _whitened([_generalised(trajectory, settings) for trajectory in batch])
+    """PPO: generalised advantage estimates, whitened over all the tokens of the batch."""
+    return _whitened([_gae(trajectory, settings) for trajectory in batch])
 
 
 def with_returns(trajectory: Trajectory, settings: Settings) -> Trajectory:
-    """Adds what the critic should have said."""
-    returns = _generalised(trajectory, settings) + trajectory.fields["values"]
+    """Adds the critic's regression targets: returns = GAE + values."""
+    returns = _gae(trajectory, settings) + trajectory.fields["values"]
     return replace(trajectory, fields=trajectory.fields | {"returns": returns.astype(np.float32)})
 
 
 def whitened_returns(batch: Batch, settings: Settings) -> list[Values]:
+    """REINFORCE++: A[t] = sum over k of gamma^k * r[t + k], whitened over all the tokens of the batch."""
     return _whitened([_discounted_sums(_token_rewards(trajectory), settings.gamma) for trajectory in batch])
 
 
 def teacher_gap(batch: Batch) -> list[Any]:
-    """Minus each token's reverse KL to the teacher."""
+    """A = teacher's log-prob - policy's log-prob, which is minus each token's reverse KL to the teacher."""
     return [t.fields["ref_log_probs"] - t.fields["rollout_log_probs"] for t in batch]
 
 

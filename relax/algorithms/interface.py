@@ -1,4 +1,4 @@
-"""What a trainer and a loss know of each other."""
+"""The interface between a trainer and a loss."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,10 +11,10 @@ from relax.sample import Batch
 
 @dataclass(frozen=True)
 class LossInputs:
-    """All targets of some trajectories, end to end, in fp32 and at the sampling temperature."""
+    """Per-token values for all targets of a micro-batch, concatenated, in fp32 and at the sampling temperature."""
 
     log_probs: torch.Tensor
-    """A model with a score head gives its scores here, each read off the token before the target."""
+    """For a model with a score head, these are its scores, each taken at the token before the target."""
     entropy: torch.Tensor
     lengths: list[int]
     """How many targets each trajectory has. The sequences of one side of a pair count as one."""

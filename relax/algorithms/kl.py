@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def _k3(difference: Tensor) -> Tensor:
+    """exp(-d) - 1 + d, where d is the difference of the log-probs."""
     return (-difference).expm1() + difference
 
 

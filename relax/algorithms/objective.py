@@ -17,10 +17,11 @@ Keys = dict[str, torch.Tensor]
 
 
 def importance_weights(keys: Keys, settings: Settings) -> torch.Tensor:
-    """Corrects for tokens that were sampled from other probabilities than the trainer's.
+    """Truncated importance sampling: clip(exp(old_log_probs - rollout_log_probs)), or under `mask`, 0 out of bounds.
 
-    `taper` has separate bounds for the two signs of the advantage, as in Le Roux et al., "Tapered Off-Policy
-    REINFORCE". A success that has become less likely still counts in full, and a failure fades as it becomes so.
+    It corrects for the gap between the engine's probabilities and the trainer's. `taper` has separate bounds for the
+    two signs of the advantage, as in Le Roux et al., "Tapered Off-Policy REINFORCE": the weight is at least 1 for a
+    positive advantage, and at most 1 otherwise.
     """
     ratio = ratio_of(keys["old_log_probs"] - keys["rollout_log_probs"])
     bounded = ratio.clamp(settings.tis_clip_low, settings.tis_clip)
@@ -40,10 +41,10 @@ class _Config(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Objective:
-    """The policy loss, with optional importance weights, KL and entropy terms. An expert's row gets the SFT loss.
+    """sum(weights * (importance weight * policy loss + kl_coef * KL + entropy_coef * entropy loss)).
 
-    It reads the field `weights`, each token's share of the update. `old_log_probs` may be left out if the weights of
-    the model have not changed since the step began.
+    All terms but the policy loss are optional, and an expert's row gets the SFT loss instead. `weights` is each token's
+    share of the update. `old_log_probs` may be left out if the model has not changed since the step began.
     """
 
     settings: Settings
@@ -85,8 +86,8 @@ class Objective:
         return loss
 
     def _padded(self, function: Callable[..., Any], keys: Keys, inputs: LossInputs) -> torch.Tensor:
-        """For a loss written on padded batches. It sees one sample, or one bound group, at a time, so that whatever
-        it averages over is the same however the batch is split."""
+        """Calls a loss that is written for padded batches. It gets one sample, or one bound group, at a time, so that
+        its averages do not depend on how the batch is split."""
         settings, lengths = self.settings, inputs.lengths
         rows = {
             key: values.split(lengths) for key, values in (keys | {"mask": torch.ones_like(keys["weights"])}).items()

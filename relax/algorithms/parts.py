@@ -54,7 +54,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, bool]:
 
 
 def keys_read(function: Callable[..., Any], settings: Settings) -> dict[str, str]:
-    """The key behind each parameter."""
+    """Maps each of the function's parameters to the batch key that it reads."""
     names = KEY_MAP | settings.loss_key_map
     return {name: names.get(name, name) for name in parameters(function)}
 

@@ -1,4 +1,4 @@
-"""What a response's length costs it."""
+"""The penalties for a truncated, a too short and an overlong response."""
 
 from relax.config.settings import Settings
 

@@ -7,7 +7,7 @@ from relax.config.settings import Settings
 
 
 def learning_rate(settings: OptimizerSettings, update: int, total: int) -> float:
-    """For an update numbered from 0. The first already moves the weights, and so does the last."""
+    """The rate of an update, numbered from 0. Neither warm-up nor decay makes the first or the last rate 0."""
     warmup = settings.lr_warmup_iters
     if update < warmup:
         return settings.lr * (update + 1) / warmup
@@ -17,7 +17,7 @@ def learning_rate(settings: OptimizerSettings, update: int, total: int) -> float
 
 
 def learning_rates(settings: Settings, step: int) -> list[float]:
-    """For each update of a step. The SFT warm-up and what follows it each go through the whole schedule."""
+    """The rate of each update of a step. The SFT warm-up and the phase after it each go through the whole schedule."""
     phase, switch = settings.for_step(step), settings.sft_warmup_steps
     done, steps = (step - 1, switch) if step <= switch else (step - 1 - switch, settings.num_rollout - switch)
     count = phase.updates_per_step

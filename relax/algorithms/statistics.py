@@ -17,15 +17,15 @@ if TYPE_CHECKING:
     from relax.backends.protocols import Update
 
 KL_BINS = 8
-MOST_RANKED_TOGETHER = 2048
+MAX_RANKED_TOGETHER = 2048
 
 
 def _field(batch: Batch, name: str) -> Floats:
     return np.concatenate([t.fields[name] for t in batch])
 
 
-def of_advantages(advantages: Any) -> dict[str, float]:
-    """Over samples, or over tokens if each has its own."""
+def advantage_metrics(advantages: Any) -> dict[str, float]:
+    """The statistics are over samples, or over tokens if each token has its own advantage."""
     values = np.concatenate([np.atleast_1d(np.asarray(each, np.float64)) for each in advantages])
     return {
         "adv_mean": float(values.mean()),
@@ -34,10 +34,10 @@ def of_advantages(advantages: Any) -> dict[str, float]:
     }
 
 
-def of_reference(batch: Batch, settings: Settings) -> dict[str, Any]:
+def kl_metrics(batch: Batch, settings: Settings) -> dict[str, Any]:
     """The KL of the sampling policy. `kl_positional` is its mean in each eighth of a response."""
     difference = _field(batch, "rollout_log_probs") - _field(batch, "ref_log_probs")
-    if settings.teacher_load:  # Under another name: a large one is no sign of a policy that has run away.
+    if settings.teacher_load:  # It has its own name, since a large KL to a teacher does not mean divergence.
         return {"teacher_kl": float(difference.mean())}
     kl = parts.part(settings, "kl_loss_type")(torch.from_numpy(difference)).numpy()
     bins = np.concatenate([np.arange(len(t.targets)) * KL_BINS // len(t.targets) for t in batch])
@@ -46,7 +46,7 @@ def of_reference(batch: Batch, settings: Settings) -> dict[str, Any]:
     return {"kl_mean": float(kl.mean()), "kl_max": float(kl.max()), "kl_positional": positional.tolist()}
 
 
-def _of_ratios(trained: Batch, log_probs: list[Floats], settings: Settings) -> dict[str, float]:
+def _ratio_metrics(trained: Batch, log_probs: list[Floats], settings: Settings) -> dict[str, float]:
     """How far the policy moved within the step, and how far the engine's log-probs lie from the trainer's."""
     old = _field(trained, "old_log_probs")
     advantages = _field(trained, "advantages") if "advantages" in trained[0].fields else 0
@@ -75,22 +75,24 @@ def _of_ratios(trained: Batch, log_probs: list[Floats], settings: Settings) -> d
     return {name: float(value) for name, value in metrics.items()}
 
 
-def of_policy(sampled: Batch, trained: Batch, updates: list[Update], settings: Settings) -> dict[str, float]:
-    """`trained` holds those of the sampled trajectories that needed a pass, and any expert's rows."""
+def policy_metrics(sampled: Batch, trained: Batch, updates: list[Update], settings: Settings) -> dict[str, float]:
+    """`trained` holds the sampled trajectories that needed a forward pass, and any expert rows."""
     log_probs = [values for update in updates for values in update.log_probs]
     entropies = [values for update in updates for values in update.entropy]
     own = [index for index, trajectory in enumerate(trained) if not trajectory.is_example]
-    surprise, passed = _field(sampled, "rollout_log_probs"), [trained[index] for index in own]
-    # For tokens that needed no pass, the sampled token's surprise stands in: its expectation is the entropy.
+    rollout_log_probs, forwarded = _field(sampled, "rollout_log_probs"), [trained[index] for index in own]
+    # Tokens without a forward pass use -log p of the sampled token, whose expectation is the entropy.
     entropy = sum(float(entropies[index].sum()) for index in own)
-    entropy -= float(surprise.sum(dtype=np.float64) - _field(passed, "rollout_log_probs").sum(dtype=np.float64))
-    metrics = {"entropy_mean": entropy / len(surprise), "logprob_mean": float(surprise.mean())}
+    entropy -= float(
+        rollout_log_probs.sum(dtype=np.float64) - _field(forwarded, "rollout_log_probs").sum(dtype=np.float64)
+    )
+    metrics = {"entropy_mean": entropy / len(rollout_log_probs), "logprob_mean": float(rollout_log_probs.mean())}
     if experts := [values for t, values in zip(trained, log_probs, strict=True) if t.is_example]:
         metrics["expert_loss"] = -float(np.concatenate(experts).mean())
-    return metrics | _of_ratios(passed, [log_probs[index] for index in own], settings)
+    return metrics | _ratio_metrics(forwarded, [log_probs[index] for index in own], settings)
 
 
-def of_updates(updates: list[Update], clip: float) -> dict[str, float]:
+def update_metrics(updates: list[Update], clip: float) -> dict[str, float]:
     norms = [update.grad_norm for update in updates]
     norm = sum(norms) / len(norms)
     return {
@@ -104,16 +106,16 @@ def of_updates(updates: list[Update], clip: float) -> dict[str, float]:
     }
 
 
-def of_critic(batch: Batch, updates: list[Update], settings: Settings) -> dict[str, float]:
+def critic_metrics(batch: Batch, updates: list[Update], settings: Settings) -> dict[str, float]:
     old, returns = _field(batch, "values"), _field(batch, "returns")
     new = np.concatenate([values for update in updates for values in update.log_probs])
-    held = old + np.clip(new - old, -settings.value_clip, settings.value_clip)
-    whole = of_updates(updates, settings.clip_grad)
+    clipped_values = old + np.clip(new - old, -settings.value_clip, settings.value_clip)
+    totals = update_metrics(updates, settings.clip_grad)
     metrics = {
-        "value_loss": whole["loss"],
-        "value_grad_norm": whole["grad_norm"],
+        "value_loss": totals["loss"],
+        "value_grad_norm": totals["grad_norm"],
         "value_mean": float(old.mean()),
-        "value_clip_fraction": float((np.abs(held - returns) > np.abs(new - returns) + 1e-6).mean()),
+        "value_clip_fraction": float((np.abs(clipped_values - returns) > np.abs(new - returns) + 1e-6).mean()),
     }
     if returns.var() > 1e-12:
         metrics["value_explained_variance"] = float(1 - (returns - old).var() / returns.var())
@@ -121,17 +123,17 @@ def of_critic(batch: Batch, updates: list[Update], settings: Settings) -> dict[s
 
 
 def _ranked_margins(batch: Batch, outputs: Floats) -> Floats:
-    """For each two scored responses to one prompt whose scores differ; without any such, to any prompts."""
+    """Output margins of all pairs with different scores: within a prompt, or across prompts if there are none."""
     scores, margins = _field(batch, "scores"), np.empty(0, np.float32)
-    for prompts in ([t.prompt_id for t in batch], np.arange(len(batch)) // MOST_RANKED_TOGETHER):
+    for prompts in ([t.prompt_id for t in batch], np.arange(len(batch)) // MAX_RANKED_TOGETHER):
         if not len(margins):
-            sets = (indices[:MOST_RANKED_TOGETHER] for indices in members(prompts))
+            sets = (indices[:MAX_RANKED_TOGETHER] for indices in members(prompts))
             margins = np.concatenate([(outputs[i, None] - outputs[i])[scores[i, None] > scores[i]] for i in sets])
     return margins
 
 
-def of_examples(batch: Batch, outputs: list[Floats], settings: Settings) -> dict[str, float]:
-    """How many pairs are ranked rightly. A tie counts as half."""
+def pair_metrics(batch: Batch, outputs: list[Floats], settings: Settings) -> dict[str, float]:
+    """The share of pairs that are ranked correctly, and their mean margin. A tie counts as half."""
     if "scores" in batch[0].fields:
         margins = _ranked_margins(batch, np.concatenate(outputs))
     elif settings.algorithm_spec.schemas[0] == "pairs":

@@ -10,7 +10,7 @@ import torch
 from relax.algorithms import parts, statistics
 from relax.algorithms.advantages import with_returns
 from relax.algorithms.interface import LossInputs
-from relax.algorithms.losses import IN_PROPORTION_TO_THE_ADVANTAGE
+from relax.algorithms.losses import PROPORTIONAL_TO_ADVANTAGE
 from relax.algorithms.objective import Objective
 from relax.algorithms.schedules import learning_rates
 from relax.algorithms.updates import plan_updates, with_field
@@ -42,7 +42,7 @@ def train_step(
 def _prepared(
     trainer: Trainer, critic: Trainer | None, batch: Batch, settings: Settings, kl_scale: float
 ) -> tuple[Batch, Metrics]:
-    """Adds what the other models say of the samples, and then their advantages."""
+    """Adds the reference's log-probs, the KL penalty and the critic's values, and then the advantages."""
     if not batch:
         raise RelaxError(f"the sample strategy drew no rollouts, which {settings.algorithm} trains on.")
     metrics: Metrics = {}
@@ -52,7 +52,7 @@ def _prepared(
         batch = with_field(batch, "rollout_log_probs", given)
     if settings.needs_reference:
         batch = with_field(batch, "ref_log_probs", trainer.log_probs(batch, reference=True))
-        metrics |= statistics.of_reference(batch, settings)
+        metrics |= statistics.kl_metrics(batch, settings)
     if settings.kl_coef:
         estimate, coef = parts.part(settings, "kl_penalty_type"), kl_scale * settings.kl_coef
         gaps = [torch.from_numpy(t.fields["rollout_log_probs"] - t.fields["ref_log_probs"]) for t in batch]
@@ -69,19 +69,18 @@ def _prepared(
                 f"the advantage function {function.__name__} must return, for each of the {len(batch)} trajectories, "
                 "a number or an array over its targets."
             ) from None
-        metrics |= statistics.of_advantages(advantages)
+        metrics |= statistics.advantage_metrics(advantages)
     return batch, metrics
 
 
 def _with_a_gradient(update: Batch, settings: Settings) -> Batch:
-    """One trajectory always stays, so that Adam takes its step and the engine's log-probs are still checked."""
-    proportional = parts.part(settings, "policy_loss") in IN_PROPORTION_TO_THE_ADVANTAGE
-    if (
-        not proportional
-        or settings.use_kl_loss
-        or settings.entropy_coef
-        or not settings.algorithm_spec.can_balance_batch
-    ):
+    """Drops the trajectories with advantage 0, if they would have no gradient.
+
+    One trajectory always stays, so that Adam takes its step and the engine's log-probs are still checked.
+    """
+    proportional = parts.part(settings, "policy_loss") in PROPORTIONAL_TO_ADVANTAGE
+    other_terms = settings.use_kl_loss or settings.entropy_coef
+    if not proportional or other_terms or not settings.algorithm_spec.can_balance_batch:
         return update
     kept = [t for t in update if t.is_example or t.fields["advantages"].any()]
     return kept if any(not t.is_example for t in kept) or update[0].is_example else update[:1] + kept
@@ -93,10 +92,8 @@ def _train_policy(
     if experts:
         for name in own[0].fields:
             experts = with_field(experts, name, np.zeros(len(experts)))
-        own, experts = (
-            with_field(own, "expert", np.zeros(len(own))),
-            with_field(experts, "expert", np.ones(len(experts))),
-        )
+        own = with_field(own, "expert", np.zeros(len(own)))
+        experts = with_field(experts, "expert", np.ones(len(experts)))
     # The first update runs on the weights that the step began with, so it yields its own old log-probs.
     first, *later = (_with_a_gradient(update, settings) for update in plan_updates(own, experts, settings))
     later = [with_field(part, "old_log_probs", trainer.log_probs(part)) for part in later]
@@ -105,9 +102,9 @@ def _train_policy(
     planned = [with_field(first, "old_log_probs", updates[0].log_probs), *later]
     for _ in range(settings.ppo_epochs - 1):
         updates += [trainer.update(part, objective, lr) for part, lr in zip(planned, rates, strict=False)]
-    metrics = statistics.of_updates(updates, settings.clip_grad) | {"lr": rates[len(planned) - 1]}
+    metrics = statistics.update_metrics(updates, settings.clip_grad) | {"lr": rates[len(planned) - 1]}
     trained = [t for part in planned for t in part]
-    return metrics | statistics.of_policy(own, trained, updates[-len(planned) :], settings)
+    return metrics | statistics.policy_metrics(own, trained, updates[-len(planned) :], settings)
 
 
 def _train_critic(critic: Trainer, batch: Batch, settings: Settings, step: int) -> Metrics:
@@ -116,7 +113,7 @@ def _train_critic(critic: Trainer, batch: Batch, settings: Settings, step: int) 
     planned = plan_updates(batch, [], settings)
     for _ in range(settings.ppo_epochs):
         updates = [critic.update(part, objective, rate) for part, rate in zip(planned, rates, strict=False)]
-    return statistics.of_critic([t for part in planned for t in part], updates, settings)
+    return statistics.critic_metrics([t for part in planned for t in part], updates, settings)
 
 
 def _with_reference(trainer: Trainer, batch: Batch, settings: Settings) -> Batch:
@@ -129,15 +126,15 @@ def _learn_from_examples(trainer: Trainer, batch: Batch, settings: Settings, rat
     planned = plan_updates(_with_reference(trainer, batch, settings), [], settings)
     updates = [trainer.update(part, Objective(settings), lr) for part, lr in zip(planned, rates, strict=False)]
     trained, outputs = [t for part in planned for t in part], [x for update in updates for x in update.log_probs]
-    metrics = statistics.of_updates(updates, settings.clip_grad) | {"lr": rates[len(updates) - 1]}
-    return metrics | statistics.of_examples(trained, outputs, settings)
+    metrics = statistics.update_metrics(updates, settings.clip_grad) | {"lr": rates[len(updates) - 1]}
+    return metrics | statistics.pair_metrics(trained, outputs, settings)
 
 
 def assess(trainer: Trainer, batch: Batch, settings: Settings) -> Metrics:
-    """The loss on held-out examples, and how many of their pairs the model ranks rightly."""
+    """The loss on held-out examples, and the share of their pairs that the model ranks correctly."""
     settings = settings.replace(global_batch_size=None, entropy_coef=0.0)
     (batch,) = plan_updates(_with_reference(trainer, batch, settings), [], settings)
     outputs = trainer.log_probs(batch)
     joined = torch.from_numpy(np.concatenate(outputs))
     loss = Objective(settings)(LossInputs.of(batch, joined, torch.zeros_like(joined)))
-    return {"loss": float(loss)} | statistics.of_examples(batch, outputs, settings)
+    return {"loss": float(loss)} | statistics.pair_metrics(batch, outputs, settings)

@@ -1,14 +1,10 @@
 """Sample strategies: each draws the batch of a step. They run in the controller."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from relax.config.settings import Settings
 from relax.sample import Batch
-
-if TYPE_CHECKING:
-    from relax.config.settings import Settings
 
 
 class Sources(Protocol):

@@ -1,4 +1,4 @@
-"""Cuts a step's batch into updates, and gives each token its share of one."""
+"""Splits a step's batch into updates, and gives each token its weight in the loss."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from relax.sample import Batch
 
 
 def with_field(batch: Batch, name: str, values: Any) -> Batch:
-    """Adds a field, from one array or one number a trajectory."""
+    """Adds a field, from one array or one number per trajectory."""
     return [
         replace(t, fields=t.fields | {name: np.broadcast_to(np.asarray(value, np.float32), t.targets.shape)})
         for t, value in zip(batch, values, strict=True)
@@ -31,19 +31,19 @@ def with_weights(batch: Batch, settings: Settings, total: float = 1.0) -> Batch:
     return with_field(batch, "weights", total / divisors[settings.aggregation][numbers])
 
 
-def _cut(batch: Batch, settings: Settings, count: int) -> list[Batch]:
-    """No sample is parted, nor a group that the algorithm needs whole."""
-    whole = not settings.algorithm_spec.can_balance_batch
-    keys = [t.group for t in batch] if whole else sample_numbers(batch)
+def _split(batch: Batch, settings: Settings, count: int) -> list[Batch]:
+    """Never splits a sample's trajectories, nor a group that the algorithm needs in one piece."""
+    keep_groups = not settings.algorithm_spec.can_balance_batch
+    keys = [t.group for t in batch] if keep_groups else sample_numbers(batch)
     units = [[batch[index] for index in indices] for indices in members(keys)] if batch else []
-    if whole:
+    if keep_groups:
         units = [[replace(t, bound=place > 0) for place, t in enumerate(unit)] for unit in units]
     return [[t for index in part for t in units[index]] for part in np.array_split(np.arange(len(units)), count)]
 
 
 def plan_updates(own: Batch, experts: Batch, settings: Settings) -> list[Batch]:
-    """An expert's rows are spread over the updates, and normalised among themselves."""
+    """Expert rows are spread over the updates, and normalised separately from the rollouts."""
     count, mu = settings.updates_per_step, settings.mix_mu if experts else 0.0
-    pairs = zip(_cut(own, settings, count), _cut(experts, settings, count), strict=True)
+    pairs = zip(_split(own, settings, count), _split(experts, settings, count), strict=True)
     updates = [with_weights(ours, settings, 1 - mu) + with_weights(theirs, settings, mu) for ours, theirs in pairs]
     return list(filter(None, updates))

@@ -1,4 +1,4 @@
-"""Causal attention over a pack: each sequence's own tail attends to its whole path.
+"""Causal attention over a pack. Each sequence's tail, the tokens that it does not share, attends to all of it.
 
 No mask is ever as large as the pack. On a GPU in half precision this is one call of variable-length flash attention;
 elsewhere, tails of similar size are batched.
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from relax.backends.packing import Pack
 
-# A batch of tails may do this much more work than it needs, plus about the cost of one more call.
+# Padding may multiply the work of a batch of tails by this factor, plus about the cost of one more call.
 PADDING_FACTOR = 1.5
 PADDING_ALLOWANCE = 4096
 
@@ -21,7 +21,7 @@ PADDING_ALLOWANCE = 4096
 @dataclass(frozen=True)
 class _Block:
     queries: torch.Tensor
-    """[sequences, longest tail] places in the pack. Padding points at a real token, and its result is dropped."""
+    """[sequences, longest tail] indices into the pack. Padding points at a real token, and its result is dropped."""
     keys: torch.Tensor
     mask: torch.Tensor | None
 
@@ -82,7 +82,8 @@ class PackAttention:
             # Unlike indexing, index_select adds its gradient in a fixed order on the CPU.
             return source.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
 
-        if query.is_cuda:  # The only CUDA kernel that takes a mask without squaring memory wants equal head counts.
+        # The only CUDA kernel that takes a mask in less than quadratic memory needs equal head counts.
+        if query.is_cuda:
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
         blocks, order = self._blocks
         results = [

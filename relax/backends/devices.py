@@ -21,17 +21,17 @@ def check_dtype(settings: ModelSettings, device: str) -> None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """True where that cannot be told."""
+    """Also returns True if the CPU's features cannot be read."""
     info = Path("/proc/cpuinfo")
     return not info.exists() or "bf16" in info.read_text()
 
 
 def peak_memory_gb(children: bool = False) -> float:
-    """Since the process began: of its tensors on the GPU if it uses one, else resident in host memory."""
+    """The process's peak memory: that of its GPU tensors if it uses a GPU, otherwise its resident host memory."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 1e9
-    # The usual counter starts at the peak of the process that this one was forked from.
+    # ru_maxrss starts at the peak of the process that this one was forked from, so VmHWM is preferred.
     own = _high_water_mark("self") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     others = psutil.Process().children(recursive=True) if children else []
     return (own + sum(_high_water_mark(child.pid) for child in others)) / 1e9

@@ -1,4 +1,4 @@
-"""Brings a trainer's ranks together."""
+"""Initialises torch.distributed for a trainer's ranks."""
 
 import ipaddress
 import os
@@ -12,7 +12,7 @@ from relax.backends.protocols import Rank
 
 
 def init_distributed(rank: Rank, minutes: int, backend: str) -> None:
-    """A process's second model, such as the critic, finds that done."""
+    """Does nothing for a process's second model, such as the critic."""
     if not dist.is_initialized():
         timeout = timedelta(minutes=minutes)
         store = _store(rank, timeout)
@@ -20,7 +20,7 @@ def init_distributed(rank: Rank, minutes: int, backend: str) -> None:
 
 
 def _store(rank: Rank, timeout: timedelta) -> dist.Store:
-    """Ranks that meet on the loopback address stay on it. By default, torch would listen to the whole network."""
+    """A rendezvous on loopback listens only there. By default, torch would listen on every interface."""
     address, listener = socket.getaddrinfo(rank.master_address, rank.master_port)[0], None
     if rank.world_size == 1 or ipaddress.ip_address(address[4][0]).is_loopback:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

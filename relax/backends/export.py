@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from relax.backends import models
 from relax.checkpoint.export import is_occupied, whole_or_nothing
@@ -49,25 +50,25 @@ def is_export_of(checkpoint: Path, target: Path, base: str | None, trust_remote_
     return True
 
 
-def _cast(folder: Path, dtype: str, trust_remote_code: bool) -> None:
-    """Through transformers, which knows the tensors that must stay in fp32."""
+def _load(name: str, score_head: bool, dtype: str, trust_remote_code: bool) -> Any:
     import torch
 
     from relax.backends.torch.network import load_model
 
+    settings = Settings(algorithm="reward" if score_head else "sft", trust_remote_code=trust_remote_code)
+    return load_model(name, settings, getattr(torch, dtype))
+
+
+def _cast(folder: Path, dtype: str, trust_remote_code: bool) -> None:
+    """Casts through transformers, which knows the tensors that must stay in fp32."""
     scores = models.has_score_head(models.load_config(str(folder), trust_remote_code))
-    settings = Settings(algorithm="reward" if scores else "sft", trust_remote_code=trust_remote_code)
-    model = load_model(str(folder), settings, getattr(torch, dtype))
+    model = _load(str(folder), scores, dtype, trust_remote_code)
     for file in (*folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json")):
         file.unlink()
     model.save_pretrained(folder)
 
 
 def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: bool) -> None:
-    import torch
-
-    from relax.backends.torch.network import load_model
-
     try:
         import peft
     except ImportError:
@@ -83,6 +84,5 @@ def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: 
         raise UsageError(f"the adapter needs its model: {error} Say where it is with --hf-checkpoint.") from None
     if not same:
         raise UsageError(f"{base} is not the model that the adapter in {checkpoint} was trained on.")
-    algorithm = "reward" if config["task_type"] == "SEQ_CLS" else "sft"
-    model = load_model(base, Settings(algorithm=algorithm, trust_remote_code=trust_remote_code), torch.float32)
+    model = _load(base, config["task_type"] == "SEQ_CLS", "float32", trust_remote_code)
     peft.PeftModel.from_pretrained(model, checkpoint / "model").merge_and_unload().save_pretrained(folder)

@@ -1,18 +1,14 @@
 """Turns image files into what a vision-language model reads: pixels, and the tokens that stand for them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from relax.backends import models
+from relax.config.settings import Settings
 from relax.data.images import open_image
 from relax.errors import UsageError
 
-if TYPE_CHECKING:
-    from relax.config.settings import Settings
-
-MOST_SIZES_KEPT = 4096
+MAX_CACHED_SIZES = 4096
 
 
 class ImageProcessor:
@@ -20,7 +16,7 @@ class ImageProcessor:
         self.token: int = config.image_token_id
         self._config, self._tiled = config, config.model_type == "idefics3"
         self._by_size: dict[tuple[int, int], list[int]] = {}
-        # Qwen's whole processor wants torchvision for videos, so only its half for images is loaded.
+        # Qwen's full processor needs torchvision for videos, so only its image processor is loaded.
         self._processor = models.load_processor(settings.hf_checkpoint, images_only=not self._tiled)
         self._images = self._processor.image_processor if self._tiled else self._processor
         for name in settings.image_processor_kwargs:
@@ -34,10 +30,10 @@ class ImageProcessor:
             self._processor.image_seq_len = (side // config.scale_factor) ** 2
 
     def expand(self, image: bytes) -> list[int]:
-        """The tokens that take a placeholder's place. They depend only on the image's size."""
+        """The tokens that replace an image's placeholder. They depend only on the image's size."""
         opened = open_image(image)
         if opened.size not in self._by_size:
-            if len(self._by_size) >= MOST_SIZES_KEPT:
+            if len(self._by_size) >= MAX_CACHED_SIZES:
                 self._by_size.clear()
             self._by_size[opened.size] = self._tokens(opened)
         return self._by_size[opened.size]

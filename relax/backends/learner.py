@@ -27,11 +27,10 @@ class Learner:
     def train(self, batch: Batch, step: int, kl_scale: float = 1.0) -> TrainResult:
         started = time.perf_counter()
         with self._traced(step) if self._settings.profiles(step) else contextlib.nullcontext():
-            lesson = train_step(self.policy, batch, self._settings, step, kl_scale, self.critic)
-        lesson.metrics.update(
-            {"trainer_time_s": time.perf_counter() - started, "peak_memory_gb.actor": peak_memory_gb()}
-        )
-        return lesson
+            result = train_step(self.policy, batch, self._settings, step, kl_scale, self.critic)
+        result.metrics["trainer_time_s"] = time.perf_counter() - started
+        result.metrics["peak_memory_gb.actor"] = peak_memory_gb()
+        return result
 
     def assess(self, batch: Batch) -> dict[str, Any]:
         return assess(self.policy, batch, self._settings)

@@ -13,7 +13,7 @@ from relax.chat.format import ChatFormat
 from relax.errors import UsageError
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # What a model needs besides its config, weights and tokenizer.
@@ -64,7 +64,7 @@ def _from_hub(name: str, weights: bool) -> Path:
 
 
 def _why(error: Exception) -> str:
-    """The first line of the hub's refusals is only a status, and that is 401 for a mistyped name too."""
+    """Explains a failed download. The hub's first line is only a status, which is 401 for a mistyped name too."""
     from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 
     sign_in = "set HF_TOKEN or run `hf auth login`."
@@ -95,7 +95,7 @@ def _load(loader: Any, what: str, path: Path, trust_remote_code: bool) -> Any:
         raise UsageError(f"cannot read the {what} in {path}: {str(error).strip().splitlines()[0]}{hint}") from None
 
 
-def load_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
+def load_config(name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
     """`name` may also be a config.json file."""
     from transformers import AutoConfig
 
@@ -110,7 +110,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     tokenizer = _load(AutoTokenizer, "tokenizer", folder, trust_remote_code)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UsageError(f"the model folder {folder} holds no tokenizer.")
-    if (file := folder / "chat_template.json").exists():  # The processor's, which knows about images.
+    if (file := folder / "chat_template.json").exists():  # This is the processor's template, which handles images.
         tokenizer.chat_template = json.loads(file.read_text())["chat_template"]
     return tokenizer
 
@@ -128,15 +128,15 @@ def load_processor(name: str, *, images_only: bool) -> Any:
     return _load(loader, "image processor", model_folder(name, weights=False), False)
 
 
-def sees_images(config: PretrainedConfig) -> bool:
+def sees_images(config: PreTrainedConfig) -> bool:
     return config.model_type in VISION_FAMILIES
 
 
-def has_score_head(config: PretrainedConfig) -> bool:
+def has_score_head(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def refuse_unless_causal(config: PretrainedConfig, name: str) -> None:
+def refuse_unless_causal(config: PreTrainedConfig, name: str) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or getattr(config, "auto_map", None)
@@ -145,8 +145,8 @@ def refuse_unless_causal(config: PretrainedConfig, name: str) -> None:
         raise UsageError(f"{name} is a {config.model_type} model, not a causal language model.")
 
 
-def refuse_unless_scorer(config: PretrainedConfig, name: str) -> None:
-    """For a model that has, or is about to get, a head with one output."""
+def refuse_unless_scorer(config: PreTrainedConfig, name: str) -> None:
+    """Checks a model that has, or is about to get, a score head with one output."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as KNOWN
 
     refuse_unless_causal(config, name)
@@ -156,12 +156,12 @@ def refuse_unless_scorer(config: PretrainedConfig, name: str) -> None:
         raise UsageError(f"{name} has {config.num_labels} outputs, but a critic or a reward model has one.")
 
 
-def context_length(config: PretrainedConfig, unstated: int = 1 << 30) -> int:
+def context_length(config: PreTrainedConfig, unstated: int = 1 << 30) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or unstated
 
 
 def stop_token_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """The template's ends of a turn, and the end tokens that the model declares, often in only one of its files."""
+    """The template's end-of-turn tokens, and the EOS tokens that the model declares, often in only one file."""
     declared: list[Any] = []
     folder = model_folder(name, weights=False)
     for file in (folder / "config.json", folder / "generation_config.json"):

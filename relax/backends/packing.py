@@ -14,7 +14,7 @@ from relax.sample import Batch, Ints
 # A shared token is computed once, but attention holds its key and value for every sequence that reads it.
 # Those are about this share of a token's activations.
 SHARED_TOKEN_COST = 1 / 16
-# On a CPU a larger pass makes no product faster, and only takes more memory.
+# On a CPU, a larger micro-batch makes matrix products no faster, and only takes more memory.
 CPU_PASS_TOKENS = 640
 
 
@@ -25,7 +25,7 @@ class Pack:
     paths: list[Ints]
     """For each sequence, in the order given: where its tokens lie in the pack."""
     tails: list[tuple[int, int]]
-    """In the pack's order: a sequence, and how many tokens at the end of its path it added. None has 0."""
+    """In pack order: a sequence's index, and how many tokens it added at the end of its path, which is never 0."""
 
     @classmethod
     def of(cls, sequences: Sequence[Ints]) -> "Pack":
@@ -64,26 +64,26 @@ def _shared_length(first: Ints, second: Ints) -> int:
 
 
 def model_inputs(batch: Batch) -> list[Ints]:
-    """What the model must read of each trajectory: all that comes before its last target."""
+    """Each trajectory's input tokens: all that come before its last target."""
     return [trajectory.tokens[: trajectory.targets[-1]] for trajectory in batch]
 
 
-def bundles(batch: Batch, share_prefixes: bool) -> tuple[list[list[int]], list[Ints]]:
-    """The runs of trajectories that must share a pass, and for each a sequence that costs what the run does."""
+def bound_runs(batch: Batch, share_prefixes: bool) -> tuple[list[list[int]], list[Ints]]:
+    """The runs of trajectories that must share a micro-batch, and for each a proxy sequence of the same cost."""
     runs: list[list[int]] = []
-    stand_ins: list[Ints] = []
+    proxies: list[Ints] = []
     for index, sequence in enumerate(model_inputs(batch)):
         if runs and batch[index].bound:
             runs[-1].append(index)
-            shared = _shared_length(stand_ins[-1], sequence) if share_prefixes else 0
-            stand_ins[-1] = np.concatenate([stand_ins[-1], sequence[shared:]])
+            shared = _shared_length(proxies[-1], sequence) if share_prefixes else 0
+            proxies[-1] = np.concatenate([proxies[-1], sequence[shared:]])
         else:
             runs.append([index])
-            stand_ins.append(sequence)
-    return runs, stand_ins
+            proxies.append(sequence)
+    return runs, proxies
 
 
-def runs_per_pass(runs: list[list[int]], max_sequences: int | None) -> int | None:
+def runs_per_micro_batch(runs: list[list[int]], max_sequences: int | None) -> int | None:
     return max_sequences and max(1, max_sequences // max(map(len, runs), default=1))
 
 

@@ -29,7 +29,7 @@ class Rank:
 
 @dataclass(frozen=True)
 class Update:
-    """What one optimizer step did. The lists have one entry a trajectory, taken before the step."""
+    """The result of one optimizer step. The lists have one entry per trajectory, computed before the step."""
 
     loss: float
     grad_norm: float
@@ -43,13 +43,13 @@ class Update:
 class Trainer(Protocol):
     """Owns the policy and its optimizer. Built as `cls(settings, rank)`, with the weights of `--hf-checkpoint`.
 
-    Every rank makes the same calls with the same, whole batch, and every rank gets the whole result.
-    Log-probs are taken at `--rollout-temperature`, over the whole vocabulary. If the algorithm trains a scorer, scores
-    stand wherever log-probs are named, and the entropy is 0.
+    Every rank makes the same calls with the same full batch, and every rank gets the full result. Log-probs are taken
+    at `--rollout-temperature`, over the whole vocabulary. If the algorithm trains a score head, scores replace the
+    log-probs throughout, and the entropy is 0.
     """
 
     def log_probs(self, batch: Batch, *, reference: bool = False) -> list[Floats]:
-        """Of each trajectory's targets, under the policy or under the frozen reference."""
+        """The log-probs of each trajectory's targets, under the policy or under the frozen reference."""
         ...
 
     def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
@@ -57,7 +57,7 @@ class Trainer(Protocol):
         ...
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whole tensors in the compute dtype, named and shaped as in `named_parameters()` of the transformers model.
+        """Unsharded tensors in the compute dtype, named and shaped as in the transformers model's parameters.
 
         Stored buffers follow, in their own dtype. Tied weights come once. Under LoRA, a torch engine gets only
         `LAYER.lora_A` and `LAYER.lora_B`. This is collective: every rank must exhaust the iterator.
@@ -89,7 +89,7 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     """The only tokens that end a response: an engine adds none of its own."""
     watched_token_ids: tuple[int, ...] = ()
-    """Tokens whose log-probs as the first of the response are wanted, whichever is sampled."""
+    """Tokens whose log-probs at the response's first position are returned, whichever token is sampled."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Engine(Protocol):
         ...
 
     def peak_memory_gb(self) -> float | None:
-        """Of the processes that run the model, if that can be known."""
+        """The peak memory of the processes that run the model, if it can be known."""
         ...
 
     async def offload(self) -> None:

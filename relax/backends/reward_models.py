@@ -51,7 +51,7 @@ class JudgeModel:
                 (completion,) = next(answers)
                 stopped = completion.finish == "stop"
                 text = self._tokenizer.decode(completion.tokens[: len(completion.tokens) - stopped].tolist())
-                if not isinstance(options, dict):  # A verdict is wanted, and the reasoning before it holds none.
+                if not isinstance(options, dict):  # Only a verdict is wanted, so the reasoning is dropped.
                     text = encoder.format.split(text, *encoder.format.reasoning_after_tokens(each.tokens))[1]
                 each = Reply(text, not stopped, dict(zip(verdicts, completion.watched, strict=False)))
             replies.append(each)
@@ -90,7 +90,7 @@ class ScoreModel:
         self._model, self._one_at_a_time = ScoreHeadModel(settings, num_gpus), asyncio.Lock()
 
     async def work(self, items: list[tuple[Any, Any]], options: None) -> list[float | str]:
-        """For each prompt and response, its score or why there is none."""
+        """For each prompt and response, returns its score or the reason why there is none."""
         async with self._one_at_a_time:
             return await asyncio.to_thread(self._scores, items)
 
@@ -133,7 +133,7 @@ def check_reward_models(settings: Settings) -> None:
 
 
 class LocalRewardModels:
-    """The models of these roles, each with its number of GPUs, in this process."""
+    """Runs the models of the given roles in this process. `gpus` gives each role's number of GPUs."""
 
     def __init__(self, settings: Settings, gpus: dict[str, int]) -> None:
         self._settings, self._gpus = settings, gpus

@@ -1,10 +1,10 @@
-"""The version of NCCL in this interpreter. SGLang's runs this file too, so it imports nothing of Relax."""
+"""Finds the NCCL version. SGLang's interpreter runs this file too, so it imports nothing from Relax."""
 
 import importlib.metadata
 
 
 def nccl_version() -> str | None:
-    """Of the wheel that torch loads it from. torch itself reports the version that it was compiled with."""
+    """The version of the NCCL wheel that torch loads. torch itself reports the version that it was compiled with."""
     found = (wheel for major in (13, 12) for wheel in importlib.metadata.distributions(name=f"nvidia-nccl-cu{major}"))
     return next((wheel.version for wheel in found), None)
 

@@ -1,4 +1,4 @@
-"""Finds the function behind a reward's name, and how it wants to be called."""
+"""Finds the function that a reward's name refers to, and its calling convention."""
 
 import importlib
 import importlib.util
@@ -17,7 +17,7 @@ from relax.rewards.results import Fault, Outcome, Score, outcome_of
 from relax.sample import Sample
 
 INLINE_REWARDS = ("exact", "f1", "environment")
-"""Rewards that cannot spin or crash, and so need no process of their own."""
+"""Rewards that cannot hang or crash, and so need no worker process."""
 
 
 FIELDS = ("prompt", "response", "label", "metadata", "answer")
@@ -97,7 +97,7 @@ def _built_in(name: str, settings: RewardSettings) -> Callable[..., Any]:
 
 
 def _marked(sample: Sample) -> str:
-    """The response for a rule, which knows neither the prompt nor the model's own markers."""
+    """The response with standard reasoning markers, since a rule knows neither the prompt nor the model's own."""
     if sample.answer is None or sample.answer == sample.response:
         return sample.response
     reasoned = has_reasoned(sample.response) or not sample.response.startswith(sample.answer)

@@ -21,8 +21,8 @@ MAX_ANSWER_BYTES = 2**20
 RETRIED_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
-class _Passing(Exception):
-    """A failure that another try may not meet."""
+class _TransientError(Exception):
+    """A failure that a retry may fix."""
 
     def __init__(self, reason: str, wait: float = 0.0, rate_limited: bool = False) -> None:
         super().__init__(reason)
@@ -47,7 +47,7 @@ def _retry_after(header: str) -> float:
 
 
 def _reason(content: bytes) -> str:
-    """What a server says of a failure, from OpenAI's form of it if it has that."""
+    """The server's explanation of a failure, taken from OpenAI's error format if it uses that."""
     reason: Any = content.decode(errors="replace")
     with contextlib.suppress(ValueError, RecursionError):
         reason = json.loads(content)
@@ -56,13 +56,15 @@ def _reason(content: bytes) -> str:
     return " ".join(masked(str(reason)).split())[:300]
 
 
-class Poster:
-    """Messages never quote the HTTP library, which repeats the URL."""
+class JsonClient:
+    """Posts JSON with retries. Its messages never quote the HTTP library's errors, which repeat the URL."""
 
-    def __init__(self, url: str, seconds: float, flag: str, retries: int, at_once: int, key: str | None = None) -> None:
+    def __init__(
+        self, url: str, seconds: float, flag: str, retries: int, concurrency: int, key: str | None = None
+    ) -> None:
         self._url, self._seconds, self._flag, self._retries = url, seconds, flag, retries
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._threads = ThreadPoolExecutor(at_once)
+        self._threads = ThreadPoolExecutor(concurrency)
         self._local = threading.local()
         masked_settings({"url": url})
         remember("password", key or "")
@@ -72,14 +74,14 @@ class Poster:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, json.dumps(body))
 
     def _ask(self, body: str) -> Any:
-        seconds = 0.95 * self._seconds  # Ahead of the grader's limit, which could not say what went wrong.
-        deadline, failures = time.monotonic() + seconds, list[_Passing]()
+        seconds = 0.95 * self._seconds  # Gives up before the pool's time-out, which could not report the cause.
+        deadline, failures = time.monotonic() + seconds, list[_TransientError]()
         backoff = tenacity.wait_random_exponential(
             multiplier=0.5, max=min(16, seconds / 10), min=min(0.1, seconds / 20)
         )
         too_late = tenacity.stop_before_delay(seconds - 0.05)
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
+            retry=tenacity.retry_if_exception_type(_TransientError),
             wait=lambda state: max(failures[-1].wait, backoff(state)),
             # A rate limit passes with time, so only the deadline ends those tries.
             stop=lambda state: too_late(state) or sum(not each.rate_limited for each in failures) > self._retries,
@@ -91,13 +93,13 @@ class Poster:
             try:
                 # A request that is never answered must leave time for another.
                 return self._post(body, left / 2 if self._retries and not failures else left)
-            except _Passing as failure:
+            except _TransientError as failure:
                 failures.append(failure)
                 raise
 
         try:
             return retrying(attempt)
-        except _Passing as failure:
+        except _TransientError as failure:
             kind = Unreachable if str(failure).startswith("could not be reached") else Fault
             raise kind(self.fault(f"{failure} (tries: {len(failures)})").reason) from None
 
@@ -115,14 +117,14 @@ class Poster:
                     if len(content) > MAX_ANSWER_BYTES:
                         raise self.fault(f"answered with more than {MAX_ANSWER_BYTES:,} bytes")
         except requests.Timeout:
-            raise _Passing(f"did not answer in time ({self._flag})") from None
+            raise _TransientError(f"did not answer in time ({self._flag})") from None
         except (requests.RequestException, ValueError) as error:
-            raise _Passing(f"could not be reached: {type(error).__name__}") from None
+            raise _TransientError(f"could not be reached: {type(error).__name__}") from None
         if (status := response.status_code) >= 300:
             problem = f"answered with HTTP status {status}: {(reason := _reason(content))}".removesuffix(": ")
-            # OpenAI answers 429 to an account without credit too, and waiting does not mend that.
+            # OpenAI also answers 429 to an account without credit, and waiting does not fix that.
             if status in RETRIED_STATUSES and b"insufficient_quota" not in content:
-                raise _Passing(problem, _retry_after(response.headers.get("Retry-After", "")), status == 429)
+                raise _TransientError(problem, _retry_after(response.headers.get("Retry-After", "")), status == 429)
             raise BadRequest(self.fault(problem).reason, reason) if status in (400, 422) else self.fault(problem)
         try:
             return json.loads(content)

@@ -19,7 +19,7 @@ from relax.config.rewards import RewardSettings
 from relax.errors import UsageError
 from relax.rewards.functions import Style, path_of
 from relax.rewards.results import Fault, Outcome, was_killed
-from relax.rewards.worker import LENGTH, frame, overran
+from relax.rewards.worker import LENGTH, overran
 from relax.sample import Sample
 
 IMPORT_SECONDS = 300.0
@@ -28,8 +28,8 @@ GRACE_SECONDS = 1.0
 """A worker times its own async calls, and gets this long to say so."""
 
 START = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from relax.rewards.worker import main; main({}, {})"
-# Our end of its input closes however we die, even by kill -9. No thread in the worker could do this job while a
-# reward spins in C code.
+# Kills the process group when its stdin closes, which happens however we die, even by kill -9. A thread in the worker
+# could not do this while a reward spins in C code.
 GUARD = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 
 
@@ -42,13 +42,13 @@ class _Lost(NamedTuple):
 
 
 class _Worker:
-    """One process, for its whole life."""
+    """One worker process. It is never restarted: the pool replaces it with a new one."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._channel, theirs = socket.socketpair()
         self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115
-        # The guard leads a process group of its own, which Ctrl-C passes by and which holds whatever a reward starts.
+        # The guard leads its own process group, which Ctrl-C does not reach and which holds whatever a reward starts.
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=0)
         with theirs:
             descriptors = (theirs.fileno(), self._stack_file.fileno())
@@ -62,7 +62,7 @@ class _Worker:
                 env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
                 process_group=self._guard.pid,
             )
-        self._tickets = itertools.count()
+        self._call_ids = itertools.count()
         self._calls: dict[int, asyncio.Future[list[Outcome] | _Lost]] = {}
         self._answered = 0.0
         self._writer: asyncio.StreamWriter | None = None
@@ -75,19 +75,19 @@ class _Worker:
         if self.lost:
             return self.lost._replace(shared=True)
         assert self._writer
-        ticket, sent = next(self._tickets), time.monotonic()
+        call_id, sent = next(self._call_ids), time.monotonic()
         try:
-            request = frame((ticket, name, samples))
+            request = pickle.dumps((call_id, name, samples), pickle.HIGHEST_PROTOCOL)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             return [Fault(f"could not be sent the sample: {error}", outside=True)] * len(samples)
         self._writer.write(request)
-        answer = self._calls[ticket] = asyncio.get_running_loop().create_future()
+        answer = self._calls[call_id] = asyncio.get_running_loop().create_future()
         # While the worker answers other calls it is not stuck: this one is waiting its turn.
         while not answer.done() and (left := max(sent, self._answered) + limit - time.monotonic()) > 0:
             await asyncio.wait([answer], timeout=left)
         if not answer.done() and not self._overran:
             self._overran = True
-            self._process.send_signal(signal.SIGUSR1)  # It writes down where it is stuck.
+            self._process.send_signal(signal.SIGUSR1)  # faulthandler dumps its stack.
             await asyncio.sleep(0.1)
             self._end(overran(self._settings.rm_timeout, self._stack()))
         return await asyncio.shield(answer)
@@ -102,12 +102,12 @@ class _Worker:
             return pickle.loads(await reader.readexactly(LENGTH.unpack(await reader.readexactly(LENGTH.size))[0]))
 
         try:
-            self._writer.write(frame(self._settings))
+            self._writer.write(pickle.dumps(self._settings, pickle.HIGHEST_PROTOCOL))
             self.ready.set_result(await asyncio.wait_for(receive(), IMPORT_SECONDS))
             while True:
-                ticket, outcomes = await receive()
+                call_id, outcomes = await receive()
                 self._answered = time.monotonic()
-                self._calls.pop(ticket).set_result(outcomes)
+                self._calls.pop(call_id).set_result(outcomes)
         except TimeoutError:
             self._end(Fault(f"took more than {IMPORT_SECONDS:g} s"))
         except (EOFError, OSError):

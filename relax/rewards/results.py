@@ -1,4 +1,4 @@
-"""What a reward's call comes to: a score or a fault."""
+"""The result of a reward call: a score or a fault."""
 
 import math
 import signal
@@ -43,7 +43,7 @@ class Fault(Exception):
             return error
         report = traceback.TracebackException.from_exception(error)
         report.stack = users_frames(report.stack)
-        # Masked before they are cut, since half of a secret would no longer be known.
+        # Secrets are masked before the text is cut, since half of a secret would not be recognised.
         summary = " ".join(masked("".join(traceback.format_exception_only(error)[-1:])).split())
         return Fault(
             f"raised {summary:.200}", masked("".join(report.format())).rstrip()[-20_000:], _is_of_the_network(error)
@@ -51,7 +51,7 @@ class Fault(Exception):
 
 
 def _is_of_the_network(error: BaseException | None) -> bool:
-    """A server that refuses a request as bad has answered, and what it refuses may well be the response."""
+    """Whether it is a network failure. HTTP 400 and 422 are not, since the response may be what the server refused."""
     for _ in range(8):
         if error is None or getattr(error, "status_code", None) in (400, 422):
             return False
@@ -63,7 +63,7 @@ def _is_of_the_network(error: BaseException | None) -> bool:
 
 
 def was_killed(status: int) -> bool:
-    """By another process or by the kernel. A crash is the process's own doing."""
+    """Whether another process or the kernel killed it, as opposed to a crash of its own."""
     return -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 

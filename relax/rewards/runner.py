@@ -18,13 +18,13 @@ from relax.rewards.in_process import InProcessReward
 from relax.rewards.pool import Pool
 from relax.rewards.results import Fault, Outcome, Score
 from relax.sample import Sample, SampleStatus
-from relax.tasks import task_group
+from relax.tasks import cancel, task_group
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 NO_REWARD = f"no reward is set. Choose --rm-type ({', '.join(BUILT_IN_REWARDS)}), or give yours as --custom-rm-path."
-INLINE_AT_ONCE = 64
+INLINE_BATCH_SIZE = 64
 EPISODE = "the episode"
 SERVED_FROM_OUTSIDE = (*MODEL_REWARDS, "remote_rm")
 
@@ -42,8 +42,8 @@ class _FaultShare:
     def __init__(self, settings: Settings) -> None:
         step = settings.samples_per_step
         self._limit = settings.rm_max_fault_share
-        self._fewest = max(32, step)
-        self._hopeless = min(32, max(4, step))
+        self._min_samples = max(32, step)
+        self._min_if_all_fail = min(32, max(4, step))
         self.latest: deque[bool] = deque(maxlen=max(256, 4 * step))
         self.faults = 0
 
@@ -52,9 +52,9 @@ class _FaultShare:
         self.latest.append(fault)
 
     def exceeded(self) -> bool:
-        if self._limit < 1 and self.faults == len(self.latest) >= self._hopeless:
-            return True  # Nothing has passed. A large step would take hours to show this of a reward that hangs.
-        return self.faults > self._limit * max(len(self.latest), self._fewest)
+        if self._limit < 1 and self.faults == len(self.latest) >= self._min_if_all_fail:
+            return True  # Every sample has failed. Waiting for a full step of a reward that hangs could take hours.
+        return self.faults > self._limit * max(len(self.latest), self._min_samples)
 
 
 class RewardRunner:
@@ -78,7 +78,7 @@ class RewardRunner:
     def __enter__(self) -> Self:
         # With a loop of its own, time limits hold while the caller's is busy, and any loop may call `score`.
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="grader", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True)
         self._thread.start()
         if set(self._settings.reward_terms()) - {*INLINE_REWARDS, *MODEL_REWARDS, *self._own}:
             self._loop.call_soon_threadsafe(self._started_pool)
@@ -91,7 +91,7 @@ class RewardRunner:
         self._loop.close()
 
     async def score(self, samples: list[Sample]) -> None:
-        """Sets each sample's `reward` and `reward_components`; after a fault of the outside, `reward` is None.
+        """Sets each sample's `reward` and `reward_components`. After an external fault, `reward` is None.
 
         Calls may overlap. Raises RelaxError once faults pass --rm-max-fault-share.
         """
@@ -119,10 +119,7 @@ class RewardRunner:
     async def _close(self) -> None:
         if self._pool:
             self._pool.close()
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        await cancel(*asyncio.all_tasks() - {asyncio.current_task()})
         self._pool = None
 
     async def _score(self, samples: list[Sample]) -> None:
@@ -154,7 +151,7 @@ class RewardRunner:
                     samples[index].failure = outcome.reason, outcome.detail
                     self.faults += 1
                     self._share.add(fault=True)
-            # Stopping now spares the wait for every other call of a reward that hangs.
+            # Stopping now avoids waiting for every other call of a reward that hangs.
             if len(failed) > known and self._share.exceeded():
                 raise self._stop(failed)
 
@@ -199,7 +196,7 @@ class RewardRunner:
                 if name == EPISODE or name in MODEL_REWARDS:
                     calls[name, 0].append(index)
                 elif name in INLINE_REWARDS:
-                    calls[name, index // INLINE_AT_ONCE].append(index)
+                    calls[name, index // INLINE_BATCH_SIZE].append(index)
                 elif (await self._style(name)).batched:
                     calls[name, sample.group_index if self._settings.group_rm else 0].append(index)
                 else:
@@ -261,7 +258,7 @@ def terms_of(settings: Settings, metadata: dict[str, Any]) -> dict[str, float]:
 
 
 def lowest_reward(settings: Settings, samples: list[Sample]) -> float:
-    """No more than a wrong answer gets: the least of 0, of the rules' own minimum, and of these samples' rewards."""
+    """min(0, the rules' own minimum, these samples' rewards), which is no more than a wrong answer gets."""
     rewards = [sample.reward for sample in samples if sample.reward is not None]
     for terms in (terms_of(settings, sample.metadata) for sample in samples):
         rewards.append(sum(min(weight, -weight if name == "dapo" else 0) for name, weight in terms.items()))

@@ -1,4 +1,4 @@
-"""The rewards that a model gives, over whatever reaches that model."""
+"""The rewards that a model gives, wherever that model runs."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

@@ -27,7 +27,7 @@ def answer_in(response: str) -> str:
 def exact(response: str, label: Any) -> float:
     answers = [_plain(answer) for answer in accepted_answers(label)]
     said, most = answer_in(response), max(map(len, answers)) + 8
-    # Counting words first spares a long response the rest.
+    # Counting words first avoids normalising a long response.
     return float(len(said.split(maxsplit=most)) <= most and _plain(said) in answers)
 
 

@@ -1,9 +1,10 @@
 """The process in which rewards run. `relax.rewards.pool` starts it, and kills it if a call overruns.
 
-Both sides send pickles, each after its length, over a socket pair that no other process can reach:
+Both sides send pickles over a socket pair that no other process can reach. The worker puts each one's length first,
+because the pool reads without blocking.
 
-    to the worker:    the settings, then (ticket, reward, samples) for each call
-    from the worker:  each reward's Style, or a UsageError; then (ticket, outcomes) for each call
+    to the worker:    the settings, then (call id, reward, samples) for each call
+    from the worker:  each reward's Style, or a UsageError; then (call id, outcomes) for each call
 """
 
 import asyncio
@@ -30,22 +31,19 @@ from relax.sample import Sample
 LENGTH = struct.Struct("!Q")
 
 
-def frame(message: Any) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data
-
-
 def overran(seconds: float, stack: str) -> Fault:
     return Fault(f"took more than {seconds:g} s (--rm-timeout)", stack)
 
 
 class _Server:
-    """Everything runs on the main thread, because graders use signals; plain functions run outside the event loop,
-    because some start their own."""
+    """Everything runs on the main thread, because reward functions may use signals. Plain functions run outside the
+    event loop, because some start their own."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
-        self._settings = self._receive()
+        # A one-byte buffer never reads ahead, so the next request stays in the socket, where it wakes the event loop.
+        self._requests = channel.makefile("rb", buffering=1)
+        self._settings = pickle.load(self._requests)
         masked_settings(dict(self._settings))
         self._rewards: dict[str, Reward] = {}
         self._loop = asyncio.new_event_loop()
@@ -58,47 +56,36 @@ class _Server:
             names = self._settings.reward_terms().keys() - elsewhere
             styles = {name: self._reward(name).style for name in names}
         except UsageError as error:
-            self._channel.sendall(frame(error))
+            self._send(error)
             return
-        self._channel.sendall(frame(styles))
+        self._send(styles)
         self._loop.add_reader(self._channel, self._loop.stop)
         while True:
             if self._tasks:
                 self._loop.run_forever()
-            self._start(*self._receive())
-
-    def _receive(self) -> Any:
-        return pickle.loads(self._read(LENGTH.unpack(self._read(LENGTH.size))[0]))
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (more := self._channel.recv(min(size - len(data), 2**20))):
-                raise EOFError
-            data += more
-        return data
+            self._start(*pickle.load(self._requests))
 
     def _reward(self, name: str) -> Reward:
         if name not in self._rewards:
             self._rewards[name] = load_reward(name, self._settings)
         return self._rewards[name]
 
-    def _start(self, ticket: int, name: str, samples: list[Sample]) -> None:
+    def _start(self, call_id: int, name: str, samples: list[Sample]) -> None:
         try:
             reward = self._reward(name)
             samples = [sample.with_lists() for sample in samples]
             result = reward.call(samples)
             if inspect.isawaitable(result):
-                task = self._loop.create_task(self._finish(ticket, reward, result, samples))
+                task = self._loop.create_task(self._finish(call_id, reward, result, samples))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
                 return
             outcomes = reward.outcomes(result, samples)
-        except BaseException as error:  # sys.exit() in a reward is its fault, not our end.
+        except BaseException as error:  # sys.exit() in a reward is a fault, and must not end the worker.
             outcomes = [Fault.of(error)] * len(samples)
-        self._answer(ticket, outcomes)
+        self._send((call_id, outcomes))
 
-    async def _finish(self, ticket: int, reward: Reward, result: Awaitable[Any], samples: list[Sample]) -> None:
+    async def _finish(self, call_id: int, reward: Reward, result: Awaitable[Any], samples: list[Sample]) -> None:
         limit = self._settings.rm_timeout
         outcomes: list[Outcome]
         stack = None
@@ -107,8 +94,8 @@ class _Server:
             nonlocal stack
             stack = _waiting_at(result)
             task.cancel()
-            # Answering here holds the limit even for a function that swallows its cancellation.
-            self._answer(ticket, [overran(limit, stack)] * len(samples))
+            # Answering here enforces the limit even for a function that swallows its cancellation.
+            self._send((call_id, [overran(limit, stack)] * len(samples)))
 
         task = asyncio.current_task()
         assert task
@@ -119,10 +106,11 @@ class _Server:
             outcomes = [Fault.of(error)] * len(samples)
         timer.cancel()
         if stack is None:
-            self._answer(ticket, outcomes)
+            self._send((call_id, outcomes))
 
-    def _answer(self, ticket: int, outcomes: list[Outcome]) -> None:
-        self._channel.sendall(frame((ticket, outcomes)))
+    def _send(self, message: Any) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._channel.sendall(LENGTH.pack(len(data)) + data)
 
 
 def _waiting_at(coroutine: Any) -> str:
@@ -141,5 +129,5 @@ def main(channel: int, stack_file: int) -> None:
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
     try:
         _Server(socket.socket(fileno=channel)).serve()
-    except (EOFError, ConnectionError):
-        os._exit(0)  # The grader is gone. Threads that a reward started must not keep us.
+    except (EOFError, ConnectionError, pickle.UnpicklingError):  # The last means that a request was cut short.
+        os._exit(0)  # The pool has exited. Threads that a reward started must not keep this process alive.

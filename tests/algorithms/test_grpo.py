@@ -62,11 +62,11 @@ def test_a_step_equals_plain_grpo(tiny_model, tmp_path, options):
         batch[0].on_policy_from = 1
         sampled[0][0] -= 1
 
-    lesson = train_step(trainer, batch, settings, 1)
+    result = train_step(trainer, batch, settings, 1)
 
-    assert lesson.advantages == pytest.approx(plain_grpo(model, stock_model(reference), batch, settings), abs=1e-4)
+    assert result.advantages == pytest.approx(plain_grpo(model, stock_model(reference), batch, settings), abs=1e-4)
     torch.testing.assert_close(dict(trainer.named_weights()), dict(model.named_parameters()), atol=1e-5, rtol=0)
-    metrics, tokens = lesson.metrics, [len(t.targets) for t in batch]
+    metrics, tokens = result.metrics, [len(t.targets) for t in batch]
     assert metrics["logprob_gap_max"] < 1e-4
     assert metrics["trained_tokens"] == sum(tokens) - (0 if settings.use_kl_loss else sum(tokens[4:7]))
     assert (metrics["ratio_p95"] != 1) == (settings.updates_per_step > 1)

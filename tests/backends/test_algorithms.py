@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 from relax.backends.learner import Learner
 from relax.backends.protocols import Rank
 from relax.config.settings import Settings
-from tests.backends.megatron.ranks import layout, lessons, on_ranks
+from tests.backends.megatron.ranks import layout, on_ranks, train_steps
 from tests.backends.torch.helpers import make_trainer, random_batch
 from tests.tiny import picture, save_tiny_model, save_tiny_vision_model
 
@@ -30,8 +30,10 @@ def batch_for(algorithm, folder):
 
 
 def compare(folder, batch, options, spread, scratch):
-    expected_metrics, expected = lessons(Learner(Settings(hf_checkpoint=folder, **TRAINING | options), Rank()), batch)
-    for metrics, found in on_ranks(lessons, batch, scratch, hf_checkpoint=folder, **TRAINING | options | spread):
+    expected_metrics, expected = train_steps(
+        Learner(Settings(hf_checkpoint=folder, **TRAINING | options), Rank()), batch
+    )
+    for metrics, found in on_ranks(train_steps, batch, scratch, hf_checkpoint=folder, **TRAINING | options | spread):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
         for ours, theirs in zip(metrics, expected_metrics, strict=True):
             names = [name for name in SAME_METRICS if name in theirs]
@@ -79,7 +81,7 @@ def test_fsdp_on_the_plain_path_with_tied_weights_of_another_family(tmp_path):
 def test_fsdp_when_only_one_rank_has_an_image(tmp_path):
     folder = save_tiny_vision_model(tmp_path / "model", "idefics3")
     trainer, batch = make_trainer(folder), [replace(t, fields={}, is_example=True) for t in random_batch()[:2]]
-    marks = trainer._policy.network.vision._pictures.expand(image := picture("red"))
+    marks = trainer._policy.network.vision._image_processor.expand(image := picture("red"))
     shown = batch[0]
     batch[0] = replace(
         shown, tokens=np.concatenate([marks, shown.tokens]), targets=shown.targets + len(marks), images=(image,)

@@ -74,8 +74,8 @@ def remote(port, **flags):
 
 def score(settings, *responses):
     batch = [Sample(prompt="Café?", label="4", metadata={"id": 1}, response=response) for response in responses]
-    with RewardRunner(settings) as grader:
-        asyncio.run(grader.score(batch))
+    with RewardRunner(settings) as runner:
+        asyncio.run(runner.score(batch))
     return [sample.reward for sample in batch]
 
 

@@ -29,14 +29,14 @@ def samples(*responses, **fields):
     return [Sample(index=i, response=response, **fields) for i, response in enumerate(responses)]
 
 
-def rewards(grader, batch):
-    asyncio.run(grader.score(batch))
+def rewards(runner, batch):
+    asyncio.run(runner.score(batch))
     return [sample.reward for sample in batch]
 
 
 def score(settings, batch):
-    with RewardRunner(settings) as grader:
-        return rewards(grader, batch)
+    with RewardRunner(settings) as runner:
+        return rewards(runner, batch)
 
 
 def eventually(condition):
@@ -62,17 +62,17 @@ def leaves_no_process():
 
 def test_text_rewards_start_no_process():
     before = psutil.Process().children()
-    with RewardRunner(Settings(rm_type="f1")) as grader:
-        assert rewards(grader, samples("red fox", "fox", "dog", label="red fox")) == [1, pytest.approx(2 / 3), 0]
+    with RewardRunner(Settings(rm_type="f1")) as runner:
+        assert rewards(runner, samples("red fox", "fox", "dog", label="red fox")) == [1, pytest.approx(2 / 3), 0]
         assert psutil.Process().children() == before
 
 
 def test_math_scores_in_a_worker_thread_and_its_faults_are_counted():
     batch = samples(r"\boxed{\frac{8}{2}}", r"\boxed{5}", r"\boxed{9^{9^{9^{9}}}+1}", r"\boxed{4}", label="4")
     batch[3].label = None
-    with RewardRunner(Settings(rm_type="math", rm_timeout=3)) as grader, ThreadPoolExecutor(1) as thread:
-        assert thread.submit(rewards, grader, batch).result() == [1, 0, 0, 0]
-        assert grader.faults == 1
+    with RewardRunner(Settings(rm_type="math", rm_timeout=3)) as runner, ThreadPoolExecutor(1) as thread:
+        assert thread.submit(rewards, runner, batch).result() == [1, 0, 0, 0]
+        assert runner.faults == 1
 
 
 def test_a_row_chooses_its_own_built_in_reward_but_never_code():
@@ -140,12 +140,12 @@ def test_a_weighted_sum_records_its_terms_and_fails_with_any_of_them():
 
 
 def test_overlapping_calls_of_an_async_function_share_a_worker():
-    async def score_each(grader, batch):
-        await asyncio.gather(*(grader.score([sample]) for sample in batch))
+    async def score_each(runner, batch):
+        await asyncio.gather(*(runner.score([sample]) for sample in batch))
 
     batch = samples(*"x" * 30, label=30)
-    with RewardRunner(own("rendezvous", rm_timeout=10)) as grader:
-        asyncio.run(score_each(grader, batch))
+    with RewardRunner(own("rendezvous", rm_timeout=10)) as runner:
+        asyncio.run(score_each(runner, batch))
     assert [sample.reward for sample in batch] == [1] * 30
 
 
@@ -171,11 +171,11 @@ FAULTS = {
 @pytest.mark.parametrize("function", ["obey", "obey_async"])
 def test_a_fault_costs_its_own_sample_and_one_line(function, caplog):
     faults = {name: reason for name, reason in FAULTS.items() if name != "wait" or function == "obey_async"}
-    with RewardRunner(own(function, rm_timeout=1, rm_max_fault_share=1)) as grader:
+    with RewardRunner(own(function, rm_timeout=1, rm_max_fault_share=1)) as runner:
         for count, (response, reason) in enumerate(faults.items(), 1):
             caplog.clear()
-            assert rewards(grader, samples("ok", response, "ok")) == [1, 0, 1], response
-            assert grader.faults == count
+            assert rewards(runner, samples("ok", response, "ok")) == [1, 0, 1], response
+            assert runner.faults == count
             (line,) = caplog.messages
             assert reason in line
             assert "\n" not in line
@@ -206,13 +206,13 @@ def test_the_share_is_of_the_latest_samples():
     def batch(good, bad):
         return samples(*"a" * good, label="a") + samples(*"a" * bad, label=None)
 
-    with RewardRunner(Settings(rm_type="exact")) as grader:
-        rewards(grader, batch(0, 1))
+    with RewardRunner(Settings(rm_type="exact")) as runner:
+        rewards(runner, batch(0, 1))
         for _ in range(20):
-            rewards(grader, batch(52, 12))
-        rewards(grader, batch(8000, 0))
+            rewards(runner, batch(52, 12))
+        rewards(runner, batch(8000, 0))
         with pytest.raises(RelaxError, match=r"--rm-max-fault-share 0\.25"):
-            rewards(grader, batch(0, 100))
+            rewards(runner, batch(0, 100))
     with pytest.raises(RelaxError, match="4 of the latest 4 samples"):
         score(Settings(rm_type="exact", rollout_batch_size=2, n_samples_per_prompt=2), batch(0, 4))
     clustered = score(Settings(rm_type="exact", rollout_batch_size=512), batch(3500, 596))
@@ -220,16 +220,16 @@ def test_the_share_is_of_the_latest_samples():
 
 
 def test_a_cancelled_call_is_still_timed_and_what_it_started_ends_with_it(tmp_path):
-    async def cancel(grader):
-        task = asyncio.create_task(grader.score(samples("spawn", label=str(tmp_path / "pids"))))
+    async def cancel(runner):
+        task = asyncio.create_task(runner.score(samples("spawn", label=str(tmp_path / "pids"))))
         await asyncio.to_thread(eventually, (tmp_path / "pids").exists)
         task.cancel()
 
-    with RewardRunner(own("obey", rm_timeout=1)) as grader:
-        asyncio.run(cancel(grader))
-        assert rewards(grader, samples("ok")) == [1]
+    with RewardRunner(own("obey", rm_timeout=1)) as runner:
+        asyncio.run(cancel(runner))
+        assert rewards(runner, samples("ok")) == [1]
         eventually(lambda: all(map(ended, (tmp_path / "pids").read_text().split())))
-        assert grader.faults == 0
+        assert runner.faults == 0
 
 
 def test_a_spinning_worker_and_its_children_die_with_a_killed_parent(tmp_path):

@@ -27,7 +27,7 @@ class Architecture:
     qkv_bias: bool
     qk_norm: bool
     has_experts: tuple[bool, ...]
-    """For each layer."""
+    """Whether each layer has experts."""
     experts: int = 0
     expert_ffn: int = 0
     top_k: int = 0

@@ -1,4 +1,4 @@
-"""All that the trainer takes from megatron-core, imported without its advice about optional packages."""
+"""Imports everything that the trainer uses from megatron-core, without its warnings about optional packages."""
 
 import importlib.util
 import logging
@@ -16,8 +16,8 @@ if not torch.cuda.is_available():
 
     cpu_shim.before_import()
 
-for _talkative in ("megatron", "torch.utils.cpp_extension"):
-    logging.getLogger(_talkative).setLevel(logging.ERROR)
+for _noisy_logger in ("megatron", "torch.utils.cpp_extension"):
+    logging.getLogger(_noisy_logger).setLevel(logging.ERROR)
 
 with warnings.catch_warnings(action="ignore"):
     from megatron.core import parallel_state, tensor_parallel

@@ -100,7 +100,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def building() -> Iterator[None]:
-    """Two methods of tensors are in the way too, but only while the model and the optimizer are built."""
+    """Patches two tensor methods that assume a GPU, only while the model and the optimizer are built."""
 
     def type_name(tensor: torch.Tensor) -> str:
         return {torch.float32: "torch.cuda.FloatTensor", torch.bfloat16: "torch.cuda.BFloat16Tensor"}[tensor.dtype]

@@ -4,8 +4,7 @@ from relax.config.megatron import MegatronSettings
 
 
 def environment(settings: MegatronSettings) -> dict[str, str]:
-    variables = {}
     if max(settings.tensor_model_parallel_size, settings.expert_tensor_ranks, settings.context_parallel_size) > 1:
-        # Megatron overlaps a collective with the product launched after it, which needs one queue to keep that order.
-        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    return variables
+        # Megatron overlaps a collective with the next matrix product. A single CUDA queue keeps their launch order.
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    return {}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["LOGITS_AT_ONCE", "Layout", "check_layout", "check_shape", "memory_per_rank"]
 
 LOGITS_AT_ONCE = 1 << 26
-"""Most logits that a rank holds at one time."""
+"""The maximum number of logits that a rank holds at one time."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Layout:
         return self.world // (self.etp * self.ep * self.pp)
 
     def stages(self, layers: int) -> list[int] | None:
-        """How many layers each stage has, if they can be dealt out."""
+        """How many layers each pipeline stage has, or None if the layers cannot be divided among them."""
         first, last = ([count] if count else [] for count in (self.first_stage, self.last_stage))
         others, left = self.pp - len(first + last), layers - sum(first + last)
         if others == 0:
@@ -182,7 +182,7 @@ def _layer_weights(model: Architecture, layout: Layout, layers: tuple[bool, ...]
 def _activations(
     settings: MegatronSettings, model: Architecture, layout: Layout, layers: tuple[bool, ...], in_flight: int
 ) -> float:
-    """How many numbers a token leaves for the backward pass, with `in_flight` passes under way."""
+    """How many values are saved per token for the backward pass, with `in_flight` micro-batches in the pipeline."""
     stream = model.hidden / (layout.tp if settings.sequence_parallel or model.experts else 1)
     attention = 3 * (model.heads + model.kv_heads) * model.head_dim / layout.tp
     routed = model.top_k * (2 * model.hidden * layout.etp + 4 * model.expert_ffn) / layout.tp

@@ -37,8 +37,8 @@ class Attention(torch.nn.Module):
         query, key, value = (tensor.flatten(0, -3) for tensor in (query, key, value))
         group = core.parallel_state.get_context_parallel_group()
         if group.size() > 1:
-            mine = torch.stack([key, value], 1)
-            everyone = core.tensor_parallel.gather_from_sequence_parallel_region(mine, group=group)
-            key, value = torch.cat([mine, everyone]).unbind(1)
+            local = torch.stack([key, value], 1)
+            gathered = core.tensor_parallel.gather_from_sequence_parallel_region(local, group=group)
+            key, value = torch.cat([local, gathered]).unbind(1)
         result = packed_seq_params.attention(query[: packed_seq_params.unpadded], key, value, self.scale)
         return F.pad(result.flatten(1), (0, 0, 0, len(query) - len(result)))[:, None]

@@ -1,7 +1,7 @@
 """Log-probs and entropy over a vocabulary that is split across the tensor-parallel ranks.
 
-The logits are made a few rows at a time and made again for the backward pass, so they are never held whole.
-The ranks exchange three numbers a token.
+The logits are computed a few rows at a time and recomputed in the backward pass, so they are never all in memory. The
+ranks exchange three numbers per token.
 """
 
 from collections.abc import Iterator
@@ -53,18 +53,18 @@ class _Head(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         is_here = (labels >= 0) & (labels < real_rows)
         columns = labels.clamp(0, real_rows - 1)[:, None]
-        mine = hidden.new_empty(3, len(hidden), dtype=torch.float32)
+        local_stats = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         for rows, logits in _logits(hidden, weight[:real_rows], temperature):
-            mine[0, rows] = logits.gather(1, columns[rows])[:, 0].where(is_here[rows], 0)
+            local_stats[0, rows] = logits.gather(1, columns[rows])[:, 0].where(is_here[rows], 0)
             peak = logits.amax(1, keepdim=True)
             weights = logits.sub_(peak).exp()
             total = weights.sum(1)
-            mine[1, rows] = peak[:, 0] + total.log()
-            mine[2, rows] = peak[:, 0] + weights.mul_(logits).sum(1) / total
+            local_stats[1, rows] = peak[:, 0] + total.log()
+            local_stats[2, rows] = peak[:, 0] + weights.mul_(logits).sum(1) / total
 
-        everyone = [torch.empty_like(mine) for _ in range(group.size())]
-        dist.all_gather(everyone, mine, group)
-        chosen, log_totals, mean_logits = torch.stack(everyone, 1)
+        all_stats = [torch.empty_like(local_stats) for _ in range(group.size())]
+        dist.all_gather(all_stats, local_stats, group)
+        chosen, log_totals, mean_logits = torch.stack(all_stats, 1)
         log_total = log_totals.logsumexp(0)
         mean_logit = (log_totals.softmax(0) * mean_logits).sum(0)
         entropy = log_total - mean_logit
@@ -79,14 +79,16 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden, weight, columns, is_here, log_total, mean_logit = ctx.saved_tensors
         real_rows, temperature, differentiate_entropy = ctx.constants
-        of_log_prob, of_entropy = (gradient[:, None] / temperature for gradient in gradients)
-        of_hidden, of_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        grad_log_prob, grad_entropy = (gradient[:, None] / temperature for gradient in gradients)
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
         for rows, logits in _logits(hidden, weight[:real_rows], temperature):
-            factor = -of_log_prob[rows]
+            factor = -grad_log_prob[rows]
             if differentiate_entropy:
-                factor = (mean_logit[rows, None] - logits).mul_(of_entropy[rows]).add_(factor)
-            of_logits = logits.sub_(log_total[rows, None]).exp_().mul_(factor)
-            of_logits = of_logits.scatter_add_(1, columns[rows], of_log_prob[rows] * is_here[rows, None]).to(weight)
-            of_hidden[rows] = of_logits @ weight[:real_rows]
-            of_weight[:real_rows] += of_logits.T @ hidden[rows]
-        return of_hidden, of_weight.to(weight.dtype), None, None, None, None, None
+                factor = (mean_logit[rows, None] - logits).mul_(grad_entropy[rows]).add_(factor)
+            grad_logits = logits.sub_(log_total[rows, None]).exp_().mul_(factor)
+            grad_logits = grad_logits.scatter_add_(1, columns[rows], grad_log_prob[rows] * is_here[rows, None]).to(
+                weight
+            )
+            grad_hidden[rows] = grad_logits @ weight[:real_rows]
+            grad_weight[:real_rows] += grad_logits.T @ hidden[rows]
+        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None, None

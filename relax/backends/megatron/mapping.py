@@ -13,7 +13,7 @@ import torch
 from relax.backends.megatron import core
 from relax.backends.megatron.architecture import Architecture
 from relax.backends.megatron.model import Model
-from relax.backends.scorers import SCORE
+from relax.backends.score_head import SCORE
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -34,7 +34,7 @@ _GROUPED_EXPERT = re.compile(r"mlp\.experts\.(?P<matrix>linear_fc[12])\.weight(?
 @dataclass(frozen=True)
 class Piece:
     name: str
-    """Of the tensor on disk, where each expert's matrices stand alone."""
+    """The name of the tensor on disk, where each expert's matrices are stored separately."""
     block: tuple[slice, ...] = (slice(None),)
     view: Callable[[torch.Tensor], torch.Tensor] = lambda local: local
 
@@ -47,7 +47,7 @@ class Local:
     pieces: list[Piece]
     is_expert: bool = False
     is_duplicate: bool = False
-    """Another tensor-parallel rank, or the first stage, has the same one and speaks for it."""
+    """Another tensor-parallel rank, or the first stage, holds the same parameter and is its owner."""
 
 
 def map_parameters(model: Model) -> list[Local]:
@@ -112,7 +112,7 @@ def _mlp(prefix: str, matrix: str, parameter: torch.Tensor, rank: int) -> list[P
 
 
 def _qkv(prefix: str, kind: str, parameter: torch.Tensor, shape: Architecture, rank: int) -> Iterator[Piece]:
-    """The rows run by key-value head: its query heads, its key, its value."""
+    """The rows are grouped by key-value head: its query heads, then its key, then its value."""
     queries = shape.heads // shape.kv_heads * shape.head_dim
     groups = len(parameter) // (queries + 2 * shape.head_dim)
 

@@ -1,6 +1,4 @@
-"""Deals a batch out to the data-parallel ranks, and lays out each pass as one packed sequence."""
-
-from __future__ import annotations
+"""Assigns a batch to the data-parallel ranks, and packs each micro-batch into one sequence."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,29 +8,29 @@ import numpy as np
 from relax.backends import packing
 from relax.sample import Batch, Ints, Trajectory
 
-# Read by a rank that has run out of work while the peers that it exchanges tokens with have not.
+# A rank that has run out of work runs this, since its peers still need it in their collectives.
 _FILLER = Trajectory(np.zeros(2, np.int64), np.ones(1, np.int64))
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One context-parallel rank's part of one pass."""
+    """One context-parallel rank's part of one micro-batch."""
 
     members: list[int]
-    """Its trajectories, by their place in the batch. A filler has none."""
+    """The indices of its trajectories in the batch. A filler has none."""
     tokens: Ints
     rows: Ints
     """Which of `tokens` predict a target."""
     labels: Ints
     """The targets that they predict."""
     slots: Ints
-    """The places of those among all of the members' targets."""
+    """The indices of those targets among all of the members' targets."""
     target_count: int
     pack: packing.Pack
-    """What each of `tokens` attends to. Any that it lacks are padding. Under context parallelism, places past its
-    end stand for the tokens of all ranks, one rank after another."""
+    """What each of `tokens` attends to. Tokens that the pack lacks are padding. Under context parallelism, indices past
+    its end refer to the gathered tokens of all ranks, in rank order."""
     bounds: Ints | None
-    """Of the sequences, over all ranks, if they lie whole and end to end: Megatron's own packed format."""
+    """The sequences' boundaries over all ranks, in Megatron's own packed format. None if prefixes are shared."""
     experts: Ints | None
     """For each of `tokens`, the experts to replay: [tokens, layers with experts, top k]."""
 
@@ -48,11 +46,11 @@ class Packer:
     dp_rank: int = 0
 
     def plan(self, batch: Batch, max_tokens: int, max_sequences: int | None) -> list[list[int]]:
-        """The members of each of this rank's passes. All ranks make the same number of passes, and at least one."""
-        runs, sequences = packing.bundles(batch, self.share_prefixes)
-        most = packing.runs_per_pass(runs, max_sequences)
+        """The members of each of this rank's micro-batches. All ranks get the same number of them, and at least one."""
+        runs, sequences = packing.bound_runs(batch, self.share_prefixes)
+        max_runs = packing.runs_per_micro_batch(runs, max_sequences)
         assign_to_ranks = _assign_by_prefix if self.share_prefixes else _assign_by_length
-        by_rank = assign_to_ranks(sequences, self.dp, max_tokens * self.cp, most) if batch else [[]] * self.dp
+        by_rank = assign_to_ranks(sequences, self.dp, max_tokens * self.cp, max_runs) if batch else [[]] * self.dp
         mine = [[index for run in members for index in runs[run]] for members in by_rank[self.dp_rank]]
         return mine + [[]] * (max(1, *map(len, by_rank)) - len(mine))
 
@@ -92,7 +90,7 @@ class Packer:
         return MicroBatch(members, tokens[held], rows[slots], labels[slots], slots, len(rows), pack, bounds, experts)
 
     def _bounds(self, sequences: list[Ints]) -> Ints:
-        """Padding joins the end of a sequence, where causal attention keeps it from every real token."""
+        """Padding goes at the end of a sequence, where causal attention hides it from every real token."""
         chunks = 2 * self.cp if self.cp > 1 else 1
         bounds = np.cumsum([0, *(_round_up(len(sequence), chunks) for sequence in sequences)])
         bounds[-1] = _round_up(bounds[-1], chunks * self.multiple)
@@ -128,30 +126,30 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _assign_by_prefix(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
-    """Cuts the prefix order into runs of equal work, which parts as few groups from their prompt as can be."""
+def _assign_by_prefix(sequences: list[Ints], ranks: int, budget: int, max_runs: int | None) -> list[list[list[int]]]:
+    """Splits the prefix order into runs of equal work, so that as few groups as possible span two ranks."""
     if ranks == 1:
-        return [packing.split(sequences, budget, most)]
+        return [packing.split(sequences, budget, max_runs)]
     (order,) = packing.split(sequences, sum(map(len, sequences)))
     added = dict(packing.Pack.of(sequences).tails)
     work = np.array([added.get(index, 0) for index in order])
     owners = np.minimum((np.cumsum(work) - work / 2) * ranks // work.sum(), ranks - 1)
     by_rank = [np.array(order)[owners == rank].tolist() for rank in range(ranks)]
     return [
-        [[hand[i] for i in members] for members in packing.split([sequences[i] for i in hand], budget, most)]
-        for hand in by_rank
+        [[indices[i] for i in members] for members in packing.split([sequences[i] for i in indices], budget, max_runs)]
+        for indices in by_rank
     ]
 
 
-def _assign_by_length(sequences: list[Ints], ranks: int, budget: int, most: int | None) -> list[list[list[int]]]:
-    """Longest first, each sequence goes to the rank with the fewest tokens, and there to the first pass it fits."""
+def _assign_by_length(sequences: list[Ints], ranks: int, budget: int, max_runs: int | None) -> list[list[list[int]]]:
+    """Longest first, each sequence goes to the rank with the fewest tokens, into its first micro-batch with room."""
     by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
     sizes: list[list[int]] = [[] for _ in range(ranks)]
     totals = [0] * ranks
     for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
         length, rank = len(sequences[index]), totals.index(min(totals))
         micro_batches, used = by_rank[rank], sizes[rank]
-        fits = (i for i, members in enumerate(micro_batches) if used[i] + length <= budget and len(members) != most)
+        fits = (i for i, members in enumerate(micro_batches) if used[i] + length <= budget and len(members) != max_runs)
         place = next(fits, len(micro_batches))
         if place == len(micro_batches):
             micro_batches.append([])

@@ -1,12 +1,12 @@
 """Megatron's GPTModel, shaped by a Hugging Face config, that scores packed sequences."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from relax.backends.attention import PackAttention
 from relax.backends.megatron import core
@@ -17,9 +17,6 @@ from relax.backends.megatron.microbatch import MicroBatch
 from relax.backends.megatron.replay import Replay
 from relax.config.settings import Settings
 from relax.errors import UsageError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 
 def uses_transformer_engine(settings: Settings, device: str) -> bool:
@@ -34,9 +31,7 @@ def uses_transformer_engine(settings: Settings, device: str) -> bool:
 
 
 def _rotary(hf_config: PreTrainedConfig, head_dim: int) -> tuple[torch.Tensor, float]:
-    """The frequencies, and the factor on queries and keys. Megatron's own fix all but one of Llama 3's constants."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
+    """RoPE's frequencies and its factor on queries and keys. Megatron hard-codes all but one of Llama 3's constants."""
     kind = rope(hf_config).get("rope_type", "default")
     if kind != "default":
         return ROPE_INIT_FUNCTIONS[kind](hf_config)
@@ -46,17 +41,15 @@ def _rotary(hf_config: PreTrainedConfig, head_dim: int) -> tuple[torch.Tensor, f
 def transformer_config(settings: Settings, hf_config: PreTrainedConfig, device: str) -> core.TransformerConfig:
     model = Architecture.of(hf_config)
     dtype = getattr(torch, settings.dtype_on(device))
-    engine = uses_transformer_engine(settings, device)
+    use_te = uses_transformer_engine(settings, device)
     tp = settings.tensor_model_parallel_size
     options: dict[str, Any] = {}
     if settings.recompute == "full":
-        options |= {
-            "recompute_method": settings.recompute_method,
-            "recompute_num_layers": settings.recompute_num_layers,
-        }
+        options["recompute_method"] = settings.recompute_method
+        options["recompute_num_layers"] = settings.recompute_num_layers
     elif settings.recompute == "selective":
         # Megatron recomputes these two only with Transformer Engine, and the second only in a grouped product.
-        possible = {"layernorm": engine, "moe_act": engine and settings.moe_grouped_gemm and model.experts}
+        possible = {"layernorm": use_te, "moe_act": use_te and settings.moe_grouped_gemm and model.experts}
         options["recompute_modules"] = [name for name in settings.recompute_modules if possible.get(name, True)]
     if model.experts:
         options |= {
@@ -67,8 +60,8 @@ def transformer_config(settings: Settings, hf_config: PreTrainedConfig, device: 
             "moe_router_pre_softmax": not hf_config.norm_topk_prob,
             "moe_router_load_balancing_type": "none",
             "moe_router_dtype": settings.moe_router_dtype,
-            "moe_grouped_gemm": engine and settings.moe_grouped_gemm,
-            "moe_permute_fusion": engine and settings.moe_permute_fusion,
+            "moe_grouped_gemm": use_te and settings.moe_grouped_gemm,
+            "moe_permute_fusion": use_te and settings.moe_permute_fusion,
             "expert_model_parallel_size": settings.expert_model_parallel_size,
             "expert_tensor_parallel_size": settings.expert_tensor_ranks,
         }
@@ -105,11 +98,11 @@ def transformer_config(settings: Settings, hf_config: PreTrainedConfig, device: 
         variable_seq_lengths=True,
         recompute_granularity=settings.recompute,
         moe_token_dispatcher_type="flex" if deep_ep else "alltoall",
-        transformer_impl="transformer_engine" if engine else "local",
+        transformer_impl="transformer_engine" if use_te else "local",
         attention_backend=core.AttnBackend[settings.attention_backend],
-        apply_rope_fusion=engine and not settings.no_rope_fusion,
-        bias_activation_fusion=engine,
-        # With these two, Megatron adds up gradients over passes and ranks, and divides them by nothing.
+        apply_rope_fusion=use_te and not settings.no_rope_fusion,
+        bias_activation_fusion=use_te,
+        # With these two, Megatron sums gradients over micro-batches and ranks, and does not average them.
         calculate_per_token_loss=True,
         finalize_model_grads_func=lambda chunks, _, **kwargs: core.finalize_model_grads(chunks, None, **kwargs),
         **options,
@@ -117,9 +110,9 @@ def transformer_config(settings: Settings, hf_config: PreTrainedConfig, device: 
 
 
 def _block_spec(config: core.TransformerConfig) -> Any:
-    engine = config.transformer_impl == "transformer_engine"
-    spec = core.get_gpt_decoder_block_spec(config, use_transformer_engine=engine, normalization="RMSNorm")
-    if not engine:
+    use_te = config.transformer_impl == "transformer_engine"
+    spec = core.get_gpt_decoder_block_spec(config, use_transformer_engine=use_te, normalization="RMSNorm")
+    if not use_te:
         spec.layer_norm = RMSNorm
         for layer in (layer.submodules for layer in spec.layer_specs):
             layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
@@ -147,7 +140,7 @@ class Model(core.GPTModel):
             position_embedding_type="rope",
         )
         self.scores = scores
-        if scores and self.post_process:  # Whole on each tensor-parallel rank.
+        if scores and self.post_process:  # Each tensor-parallel rank holds the full score head.
             self.output_layer = torch.nn.Linear(shape.hidden, 1, bias=False, dtype=config.params_dtype)
         self.to(device)
         if config.recompute_method == "uniform":  # Megatron overruns the stage unless the runs divide its layers.
@@ -159,7 +152,7 @@ class Model(core.GPTModel):
         self.replay = Replay(self.decoder.layers, shape) if replay else None
 
     def forward(self, part: MicroBatch) -> torch.Tensor:
-        """This stage's hidden states. `GPTModel.forward` knows no shared prefixes, and makes every token's logits."""
+        """This stage's hidden states. `GPTModel.forward` cannot share prefixes, and computes every token's logits."""
         params = PackParams(
             attention=PackAttention(part.pack, self.device, self.config.params_dtype), unpadded=len(part.pack.tokens)
         )
@@ -183,7 +176,7 @@ class Model(core.GPTModel):
     def score(
         self, part: MicroBatch, hidden: torch.Tensor, differentiate_entropy: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """On the last stage: the log-prob and the entropy at every target of the pass, whichever rank holds it."""
+        """On the last stage: the log-prob and entropy of every target of the micro-batch, whichever rank holds it."""
         if self.config.sequence_parallel:
             hidden = core.tensor_parallel.gather_from_sequence_parallel_region(hidden, not self.scores)
         elif not self.scores:
@@ -192,8 +185,8 @@ class Model(core.GPTModel):
         mine = self._scores(states) if self.scores else self._log_probs(states, part, differentiate_entropy)
         # Every context-parallel rank then takes the same loss, and keeps the gradient of its own tokens alone.
         spread = mine[0].new_zeros(2, part.target_count).index_copy(1, self._tensor(part.slots), torch.stack(mine))
-        whole = core.tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
-        return whole[0], whole[1] if differentiate_entropy else whole[1].detach()
+        reduced = core.tensor_parallel.reduce_from_tensor_model_parallel_region(spread, group=self.pg_collection.cp)
+        return reduced[0], reduced[1] if differentiate_entropy else reduced[1].detach()
 
     def _scores(self, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scores = states.float() @ self.output_layer.weight[0].float()

@@ -1,4 +1,4 @@
-"""Frees the memory under tensors and fills it again later, so that all of Megatron's views into it stay valid."""
+"""Frees the storage of tensors and refills it later, so that all of Megatron's views into it stay valid."""
 
 from collections.abc import Iterable
 

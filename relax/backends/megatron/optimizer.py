@@ -21,7 +21,7 @@ _SAMPLE_STRIDE = 251  # A prime, so that a sample does not fall in a few columns
 
 @dataclass(frozen=True)
 class Shard:
-    """The run of a flattened parameter that this data-parallel rank updates, in fp32."""
+    """The slice of a flattened parameter that this data-parallel rank updates, in fp32."""
 
     span: slice
     main: torch.Tensor
@@ -31,7 +31,7 @@ class Shard:
 
 
 class _AdamW:
-    """Stands inside the distributed optimizer, in place of whichever Adam Megatron found installed.
+    """Replaces whichever Adam implementation Megatron chose inside the distributed optimizer.
 
     Those differ in where they count steps and when they make their state, so one's checkpoint would not resume under
     another. This one is the same on every machine.
@@ -45,16 +45,16 @@ class _AdamW:
 
     def step(self) -> None:
         if self._settings.optimizer_cpu_offload:
-            bunches = [[shard] for shard in self.shards]
+            batches = [[shard] for shard in self.shards]
         else:
-            bunches = [[shard for shard in self.shards if shard.decays == decays] for decays in (True, False)]
-        for shards in filter(None, bunches):
+            batches = [[shard for shard in self.shards if shard.decays == decays] for decays in (True, False)]
+        for shards in filter(None, batches):
             self._step(shards)
 
     def _step(self, shards: list[Shard]) -> None:
         settings, device = self._settings, shards[0].main.device
-        homes = [shard.state["exp_avg"] for shard in shards] + [shard.state["exp_avg_sq"] for shard in shards]
-        moments = [home.to(device, non_blocking=True) for home in homes]
+        stored = [shard.state["exp_avg"] for shard in shards] + [shard.state["exp_avg_sq"] for shard in shards]
+        moments = [original.to(device, non_blocking=True) for original in stored]
         adamw(
             [shard.state["master"] for shard in shards],
             [shard.main.grad for shard in shards],  # type: ignore[misc]
@@ -71,9 +71,9 @@ class _AdamW:
             eps=settings.adam_eps,
             weight_decay=settings.weight_decay if shards[0].decays else 0.0,
         )
-        for home, moment in zip(homes, moments, strict=True):
-            if home is not moment:
-                home.copy_(moment)
+        for original, moment in zip(stored, moments, strict=True):
+            if original is not moment:
+                original.copy_(moment)
 
 
 class Optimizer:
@@ -96,10 +96,11 @@ class Optimizer:
             self._adams.append(adam)
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 main, span = adam.param_groups[group]["params"][place], part._get_model_param_range_map(parameter)
+                moments_device = "cpu" if settings.optimizer_cpu_offload else main.device
                 state: dict[Kind, torch.Tensor] = {
                     "master": main.detach(),
-                    "exp_avg": _zeros(main, settings.optimizer_cpu_offload),
-                    "exp_avg_sq": _zeros(main, settings.optimizer_cpu_offload),
+                    "exp_avg": torch.zeros(main.shape, dtype=torch.float32, device=moments_device),
+                    "exp_avg_sq": torch.zeros(main.shape, dtype=torch.float32, device=moments_device),
                 }
                 shard = Shard(slice(span["param"].start, span["param"].end), main, state, parameter.dim() > 1)
                 adam.shards.append(shard)
@@ -125,7 +126,7 @@ class Optimizer:
         return norm, float((squares[0] / squares[1]).sqrt())
 
     def _gradient_norm(self) -> float:
-        """Megatron's own relies on marks that it sets only on weights that it has initialised itself."""
+        """Megatron's own norm relies on attributes that it sets only on weights that it has initialised itself."""
         gradients: Any = [shard.main.grad for local, shard in self.shards.items() if not local.is_duplicate]
         squares = [torch.zeros((), device=self._device), *(torch.dot(gradient, gradient) for gradient in gradients)]
         total = torch.stack(squares).double().sum()
@@ -133,7 +134,7 @@ class Optimizer:
         return math.sqrt(total)
 
     def _sample(self) -> torch.Tensor:
-        """Some of the master weights, each scaled to stand for those that were left out."""
+        """A strided sample of the master weights, scaled so that its norm estimates the norm of all of them."""
         samples = [torch.zeros(0, device=self._device)]
         for local, shard in self.shards.items():
             if not local.is_duplicate:
@@ -142,13 +143,9 @@ class Optimizer:
         return torch.cat(samples)
 
     def restore(self, kind: Kind, values: Iterable[tuple[Local, torch.Tensor]]) -> None:
-        """Takes whole local parameters. The master weights also set the model's."""
+        """Takes values shaped like the local parameters. Restoring the master weights also sets the model's."""
         for local, value in values:
             if kind == "master":
                 local.parameter.data.copy_(value)
             if shard := self.shards.get(local):
                 shard.state[kind].copy_(value.view(-1)[shard.span])
-
-
-def _zeros(like: torch.Tensor, on_host: bool) -> torch.Tensor:
-    return torch.zeros(like.shape, dtype=torch.float32, device="cpu" if on_host else like.device)

@@ -22,9 +22,9 @@ def select_device(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def building_on(device: torch.device) -> Iterator[None]:
-    """The setting in which Megatron's objects are built."""
+    """The context in which Megatron's objects must be built."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))  # Advice on kernels that are optional.
+        stack.enter_context(warnings.catch_warnings(action="ignore"))  # Megatron warns about optional kernels.
         if device.type == "cpu":
             from relax.backends.megatron import cpu_shim
 
@@ -42,7 +42,7 @@ def join(settings: Settings, rank: Rank, layout: Layout) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _form_groups(layout: Layout, minutes: int) -> None:
-    """The critic uses those of the policy."""
+    """This is cached, so that the critic reuses the policy's process groups."""
     core.parallel_state.destroy_model_parallel()
     core.parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,

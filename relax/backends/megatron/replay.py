@@ -13,7 +13,7 @@ from relax.sample import Batch, Ints, Trajectory
 
 
 class Replay:
-    """Holds the experts of the pass under way, [tokens, layers with experts, top k], for a model's routers."""
+    """Holds the current micro-batch's experts, [tokens, layers with experts, top k], for a model's routers."""
 
     def __init__(self, layers: Iterable[Any], model: Architecture) -> None:
         self.experts: torch.Tensor | None = None
@@ -22,14 +22,14 @@ class Replay:
                 layer.mlp.router.router_replay = _LayerReplay(self, sum(model.has_experts[: layer.layer_number - 1]))
 
     def restore_on_backward(self, output: torch.Tensor) -> None:
-        """A pipeline starts later passes before this one's backward pass, which may recompute the routing."""
+        """A pipeline starts later micro-batches before this one's backward pass, which may recompute the routing."""
         experts = self.experts
         if output.requires_grad:
             output.register_hook(lambda _: setattr(self, "experts", experts))
 
 
 class _LayerReplay:
-    """Stands where Megatron's `RouterReplay` would, whose queue needs each layer to be recomputed exactly once."""
+    """Replaces Megatron's `RouterReplay`, whose queue needs each layer to be recomputed exactly once."""
 
     def __init__(self, replay: Replay, layer: int) -> None:
         self._replay, self._layer = replay, layer

@@ -46,7 +46,7 @@ def _show(value: Any) -> str:
 
 
 def _facts(config: PreTrainedConfig) -> dict[str, tuple[Any, str]]:
-    """For each flag, the value that it must have, and what says so."""
+    """For each flag, the value that it must have, and the part of the config that requires it."""
     keys = {
         "num_layers": "num_hidden_layers",
         "hidden_size": "hidden_size",

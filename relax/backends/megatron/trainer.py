@@ -1,7 +1,5 @@
 """One rank of the Megatron trainer."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import json
@@ -51,7 +49,7 @@ class MegatronTrainer:
             check_shape(settings, self._hf_config)
         description = check_layout(settings, self._hf_config, rank.world_size)
         shape = Architecture.of(self._hf_config)
-        engine = uses_transformer_engine(settings, rank.device)
+        use_te = uses_transformer_engine(settings, rank.device)
 
         with building_on(self._device):
             join(settings, rank, Layout.of(settings, shape, rank.world_size))
@@ -63,9 +61,9 @@ class MegatronTrainer:
             self._optimizer = Optimizer(settings, self._ddp, self._weights.local)
             self._reference = self._load_reference(rank) if settings.needs_reference else None
         self._optimizer.restore("master", self._weights.read(self._folder, settings.seed))
-        self._parked: OffloadedTensors | None = None
+        self._offloaded: OffloadedTensors | None = None
         if rank.rank == 0:
-            logger.info("Megatron, %s layers, on %s", "Transformer Engine" if engine else "local", description)
+            logger.info("Megatron, %s layers, on %s", "Transformer Engine" if use_te else "local", description)
 
     def _load_reference(self, rank: Rank) -> Model:
         name = self._settings.reference_model
@@ -95,27 +93,25 @@ class MegatronTrainer:
     def _run(
         self, model: Model, batch: Batch, loss: Loss | None, budget: int
     ) -> tuple[float, list[Floats], list[Floats]]:
-        """Takes the batch through Megatron's schedule, and backward too if there is a loss."""
+        """Runs the batch through Megatron's pipeline schedule, with a backward pass if there is a loss."""
         self.onload()
         packer, routing = _packer(model), None
         scored = [trajectory for trajectory in batch if len(trajectory.targets)]
         if model.replay:
-            scored, routing = (
-                with_checked_routes(scored, model.shape),
-                (sum(model.shape.has_experts), model.shape.top_k),
-            )
+            scored = with_checked_routes(scored, model.shape)
+            routing = sum(model.shape.has_experts), model.shape.top_k
         plan = packer.plan(scored, budget, self._settings.samples_per_pass)
         starts = np.cumsum([0, *(len(trajectory.targets) for trajectory in scored)])
-        # One rank speaks for each trajectory, so a sum over all ranks gives every rank every result.
+        # Exactly one rank reports each trajectory, so a sum over all ranks gives every rank every result.
         scores, total = torch.zeros(2, starts[-1], device=self._device), torch.zeros((), device=self._device)
-        speaks = model.pg_collection.tp.rank() == 0 and packer.cp_rank == 0
+        reports = model.pg_collection.tp.rank() == 0 and packer.cp_rank == 0
 
         def finish(part: MicroBatch, hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
             log_probs, entropy = model.score(part, hidden, loss is not None and loss.differentiates_entropy)
-            share = log_probs[:0].sum()  # A filler's backward pass must still meet its peers' collectives.
+            share = log_probs[:0].sum()  # A filler's backward pass must still join its peers' collectives.
             if loss is not None and part.members:
                 share = share + loss(LossInputs.of([scored[i] for i in part.members], log_probs, entropy))
-            if speaks and part.members:
+            if reports and part.members:
                 places = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in part.members])
                 scores[:, torch.from_numpy(places)] = torch.stack([log_probs, entropy]).detach()
                 total.add_(share.detach())
@@ -144,8 +140,8 @@ class MegatronTrainer:
         return total.item(), log_probs, entropy
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for whole in self._weights.wholes:
-            yield whole.name, self._weights.gather(whole, self._own_weight, self._policy.config.params_dtype)
+        for hf_param in self._weights.hf_parameters:
+            yield hf_param.name, self._weights.gather(hf_param, self._own_weight, self._policy.config.params_dtype)
 
     def _own_weight(self, local: Local) -> torch.Tensor | None:
         group = self._ddp.expt_dp_group if local.is_expert else self._ddp.dp_cp_group
@@ -159,10 +155,10 @@ class MegatronTrainer:
         return value
 
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._parked.readable(tensor) if self._parked else tensor
+        return self._offloaded.readable(tensor) if self._offloaded else tensor
 
     def save(self, folder: Path) -> None:
-        """All is stored whole and under Hugging Face's names, so any layout can load it."""
+        """Everything is stored unsharded and under Hugging Face's names, so any parallel layout can load it."""
         select_device(self._device)
         dtype = self._policy.config.params_dtype
         self._weights.write(folder / "model", self._own_weight, dtype)
@@ -194,23 +190,23 @@ class MegatronTrainer:
 
     def offload(self) -> None:
         if self._device.type != "cpu":
-            self._park()
+            self._offload_tensors()
             torch.cuda.empty_cache()
 
-    def _park(self) -> None:
-        if self._parked is None:
+    def _offload_tensors(self) -> None:
+        if self._offloaded is None:
             weights = [*self._policy.parameters(), *(self._reference.parameters() if self._reference else ())]
             state = [tensor for shard in self._optimizer.shards.values() for tensor in shard.state.values()]
-            self._parked = OffloadedTensors(
+            self._offloaded = OffloadedTensors(
                 keep=weights + [tensor for tensor in state if tensor.device == weights[0].device],
                 discard=[parameter.main_grad for parameter in self._policy.parameters()],
             )
 
     def onload(self) -> None:
         select_device(self._device)
-        if self._parked:
-            self._parked.restore()
-            self._parked = None
+        if self._offloaded:
+            self._offloaded.restore()
+            self._offloaded = None
 
 
 def _packer(model: Model) -> Packer:

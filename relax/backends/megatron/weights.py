@@ -1,4 +1,4 @@
-"""Moves tensors between the ranks' shards and whole Hugging Face tensors, in memory and on disk."""
+"""Converts between the ranks' shards and full Hugging Face tensors, in memory and on disk."""
 
 from __future__ import annotations
 
@@ -11,25 +11,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig
 
 from relax.backends.megatron.mapping import EMBEDDING, HEAD, Local, Piece
 from relax.backends.models import has_score_head
-from relax.backends.scorers import SCORE, new_score_head
+from relax.backends.score_head import SCORE, new_score_head
 from relax.errors import UsageError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
 
 SHARD_BYTES = 2 << 30
 
 Contribution: TypeAlias = Callable[[Local], torch.Tensor | None]
-"""What this rank adds to an export, in the parameter's shape, with zeros where another rank speaks."""
+"""What this rank adds to an export, in the parameter's shape, with zeros for the elements that other ranks own."""
 
 
 @dataclass(frozen=True)
@@ -52,21 +50,23 @@ class HFParameter:
 
 
 class Weights:
-    """The link between a model's local parameters and the whole tensors that they are parts of."""
+    """Maps a model's local parameters to the Hugging Face parameters that they are shards of."""
 
     def __init__(self, local: list[Local], hf_config: PreTrainedConfig, device: torch.device) -> None:
-        from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-
         kind = AutoModelForSequenceClassification if has_score_head(hf_config) else AutoModelForCausalLM
         with torch.device("meta"):
             skeleton = kind.from_config(hf_config)
         self.local, self._device = local, device
-        self.wholes = [HFParameter(name, tuple(parameter.shape)) for name, parameter in skeleton.named_parameters()]
-        self._homes = {name: (whole, index) for whole in self.wholes for name, index in whole.on_disk().items()}
-        self._mine: dict[HFParameter, list[tuple[Local, Piece]]] = defaultdict(list)
+        self.hf_parameters = [
+            HFParameter(name, tuple(parameter.shape)) for name, parameter in skeleton.named_parameters()
+        ]
+        self._locations = {
+            name: (hf_param, index) for hf_param in self.hf_parameters for name, index in hf_param.on_disk().items()
+        }
+        self._own_pieces: dict[HFParameter, list[tuple[Local, Piece]]] = defaultdict(list)
         for one in local:
             for piece in [] if one.is_duplicate else one.pieces:
-                self._mine[self._homes[piece.name][0]].append((one, piece))
+                self._own_pieces[self._locations[piece.name][0]].append((one, piece))
 
     def read(self, folder: Path, seed: int = 0) -> Iterator[tuple[Local, torch.Tensor]]:
         """The value of each local parameter, in fp32 on the host. A rank reads only its own blocks."""
@@ -74,30 +74,30 @@ class Weights:
         for local in self.local:
             value = torch.zeros(local.parameter.shape, dtype=torch.float32)
             for piece in local.pieces:
-                whole, index = self._homes[piece.name]
+                hf_param, index = self._locations[piece.name]
                 if piece.name == SCORE and SCORE not in files:
-                    block = new_score_head(whole.shape[1], seed)
-                elif index and whole.name in files:  # transformers can also save the experts fused.
-                    block = files.read(whole.name, whole.shape, index)[piece.block]
+                    block = new_score_head(hf_param.shape[1], seed)
+                elif index and hf_param.name in files:  # transformers can also save the experts fused.
+                    block = files.read(hf_param.name, hf_param.shape, index)[piece.block]
                 else:
-                    # The head may be the one of two tied tensors that was kept.
+                    # Of two tied tensors, the checkpoint may hold only the head.
                     name = HEAD if piece.name == EMBEDDING and self._only_head_in(files) else piece.name
-                    block = files.read(name, torch.empty(whole.shape, device="meta")[index].shape, piece.block)
+                    block = files.read(name, torch.empty(hf_param.shape, device="meta")[index].shape, piece.block)
                 target = piece.view(value)
                 target.copy_(block.reshape(target.shape))
             yield local, value
 
     def _only_head_in(self, files: _TensorFiles) -> bool:
-        return HEAD not in self._homes and HEAD in files and EMBEDDING not in files
+        return HEAD not in self._locations and HEAD in files and EMBEDDING not in files
 
-    def gather(self, whole: HFParameter, contribution: Contribution, dtype: torch.dtype) -> torch.Tensor:
+    def gather(self, hf_param: HFParameter, contribution: Contribution, dtype: torch.dtype) -> torch.Tensor:
         """Collective. Each element has one owner and is zero elsewhere, so a sum of the bits joins them exactly."""
-        count = math.prod(whole.shape)
+        count = math.prod(hf_param.shape)
         words = torch.zeros(math.ceil(count * dtype.itemsize / 4), dtype=torch.int32, device=self._device)
-        tensor = words.view(dtype)[:count].view(whole.shape)
-        for local, piece in self._mine[whole]:
+        tensor = words.view(dtype)[:count].view(hf_param.shape)
+        for local, piece in self._own_pieces[hf_param]:
             if (value := contribution(local)) is not None:
-                target = tensor[self._homes[piece.name][1]][piece.block]
+                target = tensor[self._locations[piece.name][1]][piece.block]
                 target.copy_(piece.view(value).reshape(target.shape))
         if dist.get_world_size() > 1:
             dist.all_reduce(words)
@@ -112,16 +112,16 @@ class Weights:
         for first in range(0, len(shards), ranks):
             held: dict[str, torch.Tensor] = {}
             for writer, shard in enumerate(shards[first : first + ranks]):
-                for whole in shard:
-                    tensor = self.gather(whole, contribution, dtype)
+                for hf_param in shard:
+                    tensor = self.gather(hf_param, contribution, dtype)
                     if writer == rank:
-                        held |= {name: tensor[index].to("cpu", copy=True) for name, index in whole.on_disk().items()}
+                        held |= {name: tensor[index].to("cpu", copy=True) for name, index in hf_param.on_disk().items()}
             with writing_together(folder):
                 if held:
                     folder.mkdir(parents=True, exist_ok=True)
                     save_file(held, folder / names[first + rank], metadata={"format": "pt"})
         if len(shards) > 1:
-            size = sum(math.prod(whole.shape) for whole in self.wholes) * dtype.itemsize
+            size = sum(math.prod(hf_param.shape) for hf_param in self.hf_parameters) * dtype.itemsize
             places = {
                 name: file for file, shard in zip(names, shards, strict=True) for w in shard for name in w.on_disk()
             }
@@ -133,12 +133,12 @@ class Weights:
     def _shards(self, dtype: torch.dtype) -> list[list[HFParameter]]:
         shards: list[list[HFParameter]] = []
         used = 0
-        for whole in self.wholes:
-            size = math.prod(whole.shape) * dtype.itemsize
+        for hf_param in self.hf_parameters:
+            size = math.prod(hf_param.shape) * dtype.itemsize
             if not shards or used + size > SHARD_BYTES:
                 shards.append([])
                 used = 0
-            shards[-1].append(whole)
+            shards[-1].append(hf_param)
             used += size
         return shards
 

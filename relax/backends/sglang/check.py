@@ -11,17 +11,17 @@ from relax.config.settings import Settings
 from relax.errors import UsageError
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig
+    from transformers import PreTrainedConfig
 
 OLDEST = (0, 5, 23)
-# Those whose checkpoints name an expert as weight sync does: mlp.experts.N.gate_proj, and so on.
+# The model types whose checkpoints name experts as weight sync does: mlp.experts.N.gate_proj, and so on.
 MOE_TYPES = ("qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe")
 
 _ASK_VERSION = "import importlib.metadata as m; print(next((d.version for d in m.distributions(name='sglang')), ''))"
 
 
 def check_sglang(
-    settings: Settings, num_gpus: int, *, installed: bool = True, config: PretrainedConfig | None = None
+    settings: Settings, num_gpus: int, *, installed: bool = True, config: PreTrainedConfig | None = None
 ) -> str:
     """Describes an engine of `num_gpus` GPUs (0 for the CPU), or raises UsageError.
 
@@ -88,7 +88,7 @@ def installed_version(settings: Settings, device: str) -> str:
     return version
 
 
-def check_model(config: PretrainedConfig, ranks: int, flags: dict[str, list[str]]) -> None:
+def check_model(config: PreTrainedConfig, ranks: int, flags: dict[str, list[str]]) -> None:
     text = config.get_text_config()
     if config.model_type == "idefics3":
         raise UsageError("SGLang cannot take the images of a SmolVLM (idefics3) model. Use --rollout-backend torch.")
@@ -106,11 +106,8 @@ def check_model(config: PretrainedConfig, ranks: int, flags: dict[str, list[str]
     groups = getattr(text, "num_key_value_heads", None) or heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0 and not (groups % size and size % groups)]
     # Under data-parallel attention, the heads are split among fewer ranks.
-    if ranks not in sizes and not flags.keys() & {
-        "enable-dp-attention",
-        "attn-dp-size",
-        "attention-data-parallel-size",
-    }:
+    dp_attention = flags.keys() & {"enable-dp-attention", "attn-dp-size", "attention-data-parallel-size"}
+    if ranks not in sizes and not dp_attention:
         raise UsageError(
             f"--rollout-num-gpus-per-engine {ranks} does not divide the model's {heads} attention heads and "
             f"{groups} key-value heads. These would: {', '.join(map(str, sizes))}."

@@ -36,7 +36,7 @@ class Client:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = aiohttp.ClientTimeout(total=timeout, sock_connect=60)
         try:
-            # A connection for each call: the server closes idle ones, and a POST that meets that cannot be retried.
+            # Each call opens a connection: the server closes idle ones, and a POST that then fails cannot be retried.
             async with aiohttp.request(
                 method, self.url + path, json=body, headers=headers, timeout=limits, allow_redirects=False
             ) as response:
@@ -60,7 +60,7 @@ class Client:
 
 
 class OwnClient(Client):
-    """Of a server that we started, whose own last lines explain a lost connection best."""
+    """The client of a server that we started. If the connection is lost, it reports the server's last output."""
 
     def __init__(self, server: Server) -> None:
         super().__init__(server.url, server.key)

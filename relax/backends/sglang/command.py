@@ -14,7 +14,7 @@ from relax.errors import UsageError
 from relax.process import without_proxy
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig
+    from transformers import PreTrainedConfig
 
 CPU_PYTHON = Path(relax.__file__).parents[1] / ".venv-sglang" / "bin" / "python"
 CPU_CACHE_BYTES = 2**30
@@ -49,7 +49,7 @@ REFUSED = {
 
 
 def passed_through(settings: Settings) -> dict[str, list[str]]:
-    """The user's flags, once none is refused."""
+    """Returns the user's --sglang-* flags. Raises UsageError for one that cannot be set."""
     flags = {name.lstrip("-").replace("_", "-"): values for name, values in settings.sglang_args.items()}
     for name in flags:
         for reason, refused in REFUSED.items():
@@ -76,13 +76,13 @@ def interpreter(settings: Settings, device: str) -> str:
     return sys.executable
 
 
-def server_flags(settings: Settings, model: Path, config: PretrainedConfig, device: str, ranks: int) -> list[str]:
+def server_flags(settings: Settings, model: Path, config: PreTrainedConfig, device: str, ranks: int) -> list[str]:
     defaults: dict[str, list[str]] = {}
     if device == "cpu":
         defaults = {
             "attention-backend": ["torch_native"],
             "max-total-tokens": [str(_cpu_cache_tokens(settings, config))],
-            "sleep-on-idle": [],  # Or it spins on a core that the trainer needs.
+            "sleep-on-idle": [],  # Otherwise it spins on a core that the trainer needs.
         }
     elif settings.colocate:
         # The rest is for the trainer's contexts, and for the weights that it gathers while the engine is loaded.
@@ -104,7 +104,7 @@ def server_flags(settings: Settings, model: Path, config: PretrainedConfig, devi
     return [word for name, values in flags.items() for word in (f"--{name}", *values)]
 
 
-def _cpu_cache_tokens(settings: Settings, config: PretrainedConfig) -> int:
+def _cpu_cache_tokens(settings: Settings, config: PreTrainedConfig) -> int:
     """Unless it is told, SGLang fills most of the machine's memory with its KV cache."""
     text = config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
@@ -141,7 +141,7 @@ def server_environment(settings: Settings, device: str, ranks: int, threads: int
             # Without a list, SGLang allows only one rank for each NUMA node.
             environment.setdefault("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, range(ranks))))
     elif settings.colocate:
-        environment.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # Or its CUDA graphs stay on the GPU.
+        environment.setdefault("SGLANG_MEMORY_SAVER_CUDA_GRAPH", "1")  # Otherwise CUDA graphs stay on the GPU.
         # The allocator that lets a server give its memory back refuses expandable segments.
         for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
             if "expandable_segments" in environment.get(name, ""):

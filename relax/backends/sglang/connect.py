@@ -1,7 +1,5 @@
 """The two ways to have a server: start one, or attach to one that is running. They differ in how weights arrive."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress
@@ -13,10 +11,11 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+from transformers import PreTrainedConfig
 
 from relax.backends.devices import peak_memory_gb
 from relax.backends.models import model_folder
@@ -30,9 +29,6 @@ from relax.backends.sync.disk import DiskBucket
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 
-if TYPE_CHECKING:
-    from transformers import PretrainedConfig
-
 logger = logging.getLogger(__name__)
 
 # A speculative draft model keeps its own weights, and the cache is flushed once, at the end.
@@ -41,7 +37,7 @@ STORED_SUFFIXES = (".weight", ".bias", ".w13_weight", ".w2_weight", ".e_score_co
 
 
 class Owned:
-    def __init__(self, settings: Settings, config: PretrainedConfig, num_gpus: int) -> None:
+    def __init__(self, settings: Settings, config: PreTrainedConfig, num_gpus: int) -> None:
         # GPUs that are only declared to Ray become ranks on the CPU.
         self.receiver = replace(describe_receiver(settings, num_gpus), kind="sglang", ranks=max(num_gpus, 1))
         device, ranks = self.receiver.device, self.receiver.ranks
@@ -76,14 +72,14 @@ class Owned:
         return await self.client.get("/server_info")
 
     async def load(self, bucket: WeightBucket) -> None:
-        self._gpu_bytes = max(await self._on_ranks(partial(loader.take, bucket)))
+        self._gpu_bytes = max(await self._on_ranks(partial(loader.load_bucket, bucket)))
 
-    async def spoil(self, offloaded: bool) -> None:
-        """Overwrites the parameters, so that `still_spoiled` can name those that an update does not reach."""
-        await self._on_ranks(partial(loader.spoil, not offloaded))
+    async def poison(self, offloaded: bool) -> None:
+        """Overwrites the parameters, so that `still_poisoned` can name those that an update does not reach."""
+        await self._on_ranks(partial(loader.poison, not offloaded))
 
-    async def still_spoiled(self) -> set[str]:
-        return set().union(*await self._on_ranks(loader.still_spoiled))
+    async def still_poisoned(self) -> set[str]:
+        return set().union(*await self._on_ranks(loader.still_poisoned))
 
     async def _on_ranks(self, task: loader.Task) -> list[Any]:
         with tempfile.TemporaryDirectory(dir=self.server.folder, ignore_cleanup_errors=True) as folder:
@@ -110,7 +106,7 @@ class Owned:
 class Attached:
     """A stock server, which takes weights only in SGLang's own ways."""
 
-    def __init__(self, settings: Settings, config: PretrainedConfig, url: str) -> None:
+    def __init__(self, settings: Settings, config: PreTrainedConfig, url: str) -> None:
         check_model(config, 1, {})
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
@@ -119,7 +115,7 @@ class Attached:
         self.receiver = Receiver("sglang", None)
         self._settings, self._config = settings, config
         self._rendezvous: Rendezvous | None = None
-        self._spoiled: set[tuple[int, str, str]] = set()
+        self._poisoned: set[tuple[int, str, str]] = set()
 
     async def open(self) -> dict[str, Any]:
         try:
@@ -166,19 +162,19 @@ class Attached:
             **LOAD_OPTIONS,
         )
 
-    async def spoil(self, offloaded: bool) -> None:
+    async def poison(self, offloaded: bool) -> None:
         # Its checker would also overwrite buffers that no checkpoint holds, and does not say which those are.
         others = {name for _, name, _ in await self._checksums() if not name.endswith(STORED_SUFFIXES)}
         await self.client.post(
             "/weights_checker", action="reset_tensors", selector="target", skip_tensor_list=sorted(others)
         )
-        self._spoiled = {each for each in await self._checksums() if not any(name in each[1] for name in others)}
+        self._poisoned = {each for each in await self._checksums() if not any(name in each[1] for name in others)}
 
-    async def still_spoiled(self) -> set[str]:
-        return {name for _, name, _ in self._spoiled & await self._checksums()}
+    async def still_poisoned(self) -> set[str]:
+        return {name for _, name, _ in self._poisoned & await self._checksums()}
 
     async def _checksums(self) -> set[tuple[int, str, str]]:
-        """Each rank's, of each tensor."""
+        """The checksum of each tensor on each rank, as (rank, name, checksum)."""
         ranks = (await self.client.post("/weights_checker", action="checksum", selector="target"))["ranks"]
         return {(n, name, value) for n, rank in enumerate(ranks) for name, value in rank["checksums"].items()}
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PretrainedConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 from relax.backends.models import context_length, load_config, quiet_transformers, sees_images
 from relax.backends.protocols import Completion, Request
@@ -20,6 +20,7 @@ from relax.backends.sync import WeightBucket
 from relax.backends.sync.contents import refuse_missing, split_experts, stored_buffers
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
+from relax.tasks import race
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class SGLangEngine:
                 raise UsageError(f"--use-rollout-routing-replay needs experts, and {settings.hf_checkpoint} has none.")
             expert_shape = text.num_hidden_layers, text.num_experts_per_tok
         self._expected, self._loaded = sent_to_sglang(config, settings.trust_remote_code), set[str]()
-        self._verify = self._unproven = settings.sglang_verify_weights
+        self._verify = self._unverified = settings.sglang_verify_weights
         self.link = Attached(settings, config, url) if url else Owned(settings, config, num_gpus)
         self._client, self._start_timeout = self.link.client, settings.sglang_start_timeout
         self._run = uuid.uuid4().hex[:8]
@@ -80,7 +81,7 @@ class SGLangEngine:
         task = self._calls[call] = asyncio.create_task(self._run_call(call, requests))
         task.add_done_callback(lambda _: self._forget(call))
         try:
-            # The task outlives a cancelled caller until the server has let go, so that no update starts under it.
+            # The task outlives a cancelled caller until the server ends its requests, so that no update starts first.
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             call.aborted.set()
@@ -93,7 +94,7 @@ class SGLangEngine:
 
     async def _run_call(self, call: Call, requests: Sequence[Request]) -> list[list[Completion]]:
         while not (self._serving.is_set() or call.aborted.is_set()):
-            await _either(self._serving, call.aborted)
+            await race(call.aborted.wait(), self._serving.wait())
         served = self._served
         if call.aborted.is_set():
             return [[Response(seed).completion(served.version) for seed in request.seeds] for request in requests]
@@ -133,19 +134,19 @@ class SGLangEngine:
                 self._loading = True
 
     async def load_weights(self, bucket: WeightBucket) -> None:
-        if self._unproven and not self._loaded:
-            await self.link.spoil(self._was_offloaded)
+        if self._unverified and not self._loaded:
+            await self.link.poison(self._was_offloaded)
         await self.link.load(bucket)
         self._loaded |= {entry.name for entry in bucket.entries}
 
     async def _check_update(self, version: int) -> None:
-        """SGLang skips a name that it does not know in silence, so sending everything is not yet a proof."""
+        """SGLang silently skips names that it does not know, so having sent every tensor does not prove the update."""
         loaded, self._loaded = self._loaded, set()
         if loaded or version != self._served.version:
             refuse_missing(version, self._expected - loaded)
-        if loaded and self._unproven:
-            refuse_missing(version, await self.link.still_spoiled())
-            self._unproven = False
+        if loaded and self._unverified:
+            refuse_missing(version, await self.link.still_poisoned())
+            self._unverified = False
 
     def peak_memory_gb(self) -> float | None:
         return self.link.peak_memory_gb()
@@ -167,9 +168,9 @@ class SGLangEngine:
     async def offload(self) -> None:
         if self._can_offload and not self._offloaded:
             await self._drain()
-            await self._flush()  # A release ends a server that is not idle.
+            await self._flush()  # Releasing memory kills a server that is not idle.
             await self._client.post("/release_memory_occupation")
-            self._unproven |= self._verify and not self._was_offloaded
+            self._unverified |= self._verify and not self._was_offloaded
             self._offloaded = self._was_offloaded = True
 
     async def onload(self) -> None:
@@ -185,17 +186,10 @@ class SGLangEngine:
         await self.link.close()
 
 
-def sent_to_sglang(config: PretrainedConfig, trust_remote_code: bool) -> set[str]:
-    """The names of a whole update."""
+def sent_to_sglang(config: PreTrainedConfig, trust_remote_code: bool) -> set[str]:
+    """The names of all the tensors that a complete update sends."""
     quiet_transformers()
     kind = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
     with torch.device("meta"):
         model = kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
     return {name for name, _ in split_experts(itertools.chain(model.named_parameters(), stored_buffers(model)))}
-
-
-async def _either(*events: asyncio.Event) -> None:
-    waits = [asyncio.create_task(event.wait()) for event in events]
-    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    for wait in waits:
-        wait.cancel()

@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def die_with_owner() -> None:
-    """Leaves a keeper that ends every process of the server when the pipe closes, which kill -9 does too."""
+    """Forks a watchdog that kills all the server's processes when the pipe closes, even if the owner gets kill -9."""
     leader = os.getpid()
     if child := os.fork():
         os.waitpid(child, 0)
@@ -32,7 +32,7 @@ def die_with_owner() -> None:
                 os.read(0, 1)
                 tidy_up(leader)
             finally:
-                # We are in the group ourselves, so its number cannot have passed to a stranger.
+                # We are in the group ourselves, so its id cannot have been reused.
                 os.killpg(leader, signal.SIGKILL)
     finally:
         os._exit(0)
@@ -45,7 +45,7 @@ def tidy_up(leader: int) -> None:
             leftovers.update(re.findall(r"/dev/shm/sglang_loads_\S+", Path(f"/proc/{pid}/maps").read_text()))
     with contextlib.suppress(ProcessLookupError):
         os.kill(leader, signal.SIGKILL)
-    # Its workers follow it, and then multiprocessing's tracker removes their semaphores, given a moment.
+    # Waits briefly, so that its workers exit and multiprocessing's tracker removes their semaphores.
     deadline = time.monotonic() + 2
     while others_in_group(leader) and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -1,6 +1,6 @@
 """Runs in each rank of a server that we own, as its --custom-weight-loader.
 
-A rank thus takes a parcel just as the torch engine does, by any transport and under our deadlines.
+A rank thus receives a weight bucket just as the torch engine does, by any transport and under our deadlines.
 """
 
 import base64
@@ -19,7 +19,7 @@ Task = Callable[[Any, torch.device], Any]
 
 
 def wrap(task: Task, reports: Path) -> str:
-    """What /update_weights_from_tensor takes for one rank: a list of named tensors. The task travels as a name."""
+    """One rank's payload for /update_weights_from_tensor: a list of named tensors, with the task pickled as a name."""
     named_tensors = [(pickle.dumps((task, str(reports))), torch.empty(0))]
     return base64.b64encode(pickle.dumps(named_tensors)).decode()
 
@@ -36,7 +36,7 @@ def load(model: Any, named_tensors: list[tuple[bytes, torch.Tensor]]) -> None:
     Path(reports, str(torch.distributed.get_rank())).write_text(json.dumps(report))
 
 
-def take(bucket: WeightBucket, model: Any, device: torch.device) -> int:
+def load_bucket(bucket: WeightBucket, model: Any, device: torch.device) -> int:
     """Returns the most bytes that this rank has held on its GPU."""
     # With no pipeline, the world is the tensor-parallel group.
     model.load_weights(list(bucket.tensors(device, torch.distributed.get_rank())))
@@ -47,12 +47,12 @@ def take(bucket: WeightBucket, model: Any, device: torch.device) -> int:
 
 
 def _pieces(parameter: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """So that a mask of one stays small beside a full KV cache."""
+    """Splits a parameter into chunks, so that a chunk's mask fits in memory beside a full KV cache."""
     rows = torch.atleast_1d(parameter.data)
     return rows.chunk(1 + rows.numel() // 2**26) if parameter.is_floating_point() else ()
 
 
-def spoil(spare_zeros: bool, model: Any, device: torch.device) -> None:
+def poison(spare_zeros: bool, model: Any, device: torch.device) -> None:
     """Fills the parameters with NaN. Zeros may be padding, which no update writes."""
     for piece in (piece for parameter in model.parameters() for piece in _pieces(parameter)):
         if spare_zeros:
@@ -61,5 +61,5 @@ def spoil(spare_zeros: bool, model: Any, device: torch.device) -> None:
             piece.fill_(torch.nan)
 
 
-def still_spoiled(model: Any, device: torch.device) -> list[str]:
+def still_poisoned(model: Any, device: torch.device) -> list[str]:
     return [name for name, value in model.named_parameters() if any(piece.isnan().any() for piece in _pieces(value))]

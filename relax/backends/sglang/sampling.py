@@ -29,7 +29,7 @@ class Served:
     """Layers and top k, under routing replay."""
     image_token: int | None = None
     seeded: bool = False
-    """Whether it runs deterministic inference. Without that, a seed needs a kernel and repeats nothing."""
+    """Whether it runs deterministic inference. Otherwise a seed needs an extra kernel and reproduces nothing."""
 
     def as_sent(self, prompt: list[int]) -> list[int]:
         """The server wants one placeholder for each image, and expands it itself."""
@@ -72,7 +72,7 @@ class Call:
         self._request_ids: set[str] = set()
 
     async def run(self, requests: Sequence[Request], served: Served) -> list[list[Completion]]:
-        """Returns or raises only when the server has let go of every request."""
+        """Returns or raises only after the server has ended every request."""
         tasks = [asyncio.create_task(self._complete(request, served)) for request in requests]
         enforcer = asyncio.create_task(self._enforce_abort())
         try:
@@ -84,7 +84,7 @@ class Call:
     async def _enforce_abort(self) -> None:
         await self.aborted.wait()
         while True:
-            # The pause lets one abort of everything do the work. The loop catches requests that were on their way.
+            # The pause lets a single abort_all act first. The loop catches requests that were still in transit.
             await asyncio.sleep(0.2)
             for request_id in list(self._request_ids):
                 if request_id in self._request_ids:

@@ -26,7 +26,7 @@ class Server:
     def __init__(self, python: str, flags: list[str], environment: dict[str, str]) -> None:
         self.key = secrets.token_hex(24)
         self.echo = "--log-level" in flags
-        """Whether its output goes to ours. Until then it is only kept, to explain a failure."""
+        """Whether its output is copied to our stderr. Otherwise it is only kept, to explain a failure."""
         self._lines: collections.deque[str] = collections.deque(maxlen=LAST_LINES)
         # Bound but not listening, this keeps the port from others for the minutes until the server takes it.
         self._reservation = socket.socket()
@@ -39,7 +39,7 @@ class Server:
         private = {
             "RELAX_SGLANG_FOLDER": str(self.folder),
             "TMPDIR": str(self.folder),
-            # By default its ranks meet at a port that is open on every interface.
+            # By default, its ranks' rendezvous is at a port that is open on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder}/ranks",
         }
         command = [python, "-u", str(LAUNCHER), "--log-level", "warning", *flags, "--host=127.0.0.1", f"--port={port}"]
@@ -69,7 +69,7 @@ class Server:
         assert self._process.stdout
         with self._process.stdout as output:
             for raw in output:
-                # Of a progress bar, only its last state.
+                # Keeps only the last state of a progress bar.
                 line = raw.decode(errors="replace").rstrip().rpartition("\r")[2].replace(self.key, "[key]")
                 if line:
                     self._lines.append(line)
@@ -80,7 +80,7 @@ class Server:
         return "Its last lines:\n" + "\n".join(list(self._lines)) if self._lines else "It wrote nothing."
 
     def raise_if_dead(self, when: str, grace: float = 0) -> None:
-        """`grace` is how many seconds to wait for a death that is suspected."""
+        """`grace` is how many seconds to wait for the process to exit."""
         try:
             status = self._process.wait(grace)
         except subprocess.TimeoutExpired:
@@ -97,7 +97,7 @@ class Server:
             return
         self.echo = False
         self._process.stdin.close()
-        # The output ends with the launcher's keeper, which is the last to go.
+        # The output ends when the launcher's watchdog exits, which it does last.
         self._reader.join(10)
         if self._process.poll() is None:
             os.killpg(self.pid, signal.SIGKILL)

@@ -1,9 +1,8 @@
-"""A broadcast over gloo or NCCL, in a group that torch.distributed's default group knows nothing of."""
+"""A broadcast over gloo or NCCL, in a process group that is separate from torch.distributed's default one."""
 
 import contextlib
 import os
 import socket
-import threading
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from relax.backends.sync.receiver import Receiver
-from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket
+from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, start_thread
 from relax.errors import RelaxError
 
 Backend = Literal["gloo", "nccl"]
@@ -34,7 +33,7 @@ class Rendezvous:
 
 
 class Member:
-    """One process's end of a group. Building it waits for the others."""
+    """One process's membership of a group. The constructor waits for the other members."""
 
     def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
         self.rendezvous = rendezvous
@@ -73,7 +72,7 @@ class Member:
 
 @contextlib.contextmanager
 def _surviving_dead_peers() -> Iterator[None]:
-    """A group reads this as it is built. 2 makes a lost peer an exception; by default it ends the whole process."""
+    """Sets a variable that a new group reads. 2 makes a lost peer raise an exception, instead of ending the process."""
     name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     before, os.environ[name] = os.environ.get(name), "2"
     try:
@@ -142,31 +141,30 @@ class BroadcastTransport(Transport):
         )
         self._rendezvous = Rendezvous(f"relax-{uuid.uuid4().hex}", address, port, world_size, backend)
         self._member: Member | None = None
-        self._sent: Future[None] = Future()
+        self._sent: Future[object] = Future()
 
     def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[WeightBucket]:
         # On a thread, so that the caller hears of a dead engine at once rather than when the broadcast times out.
-        self._sent = Future()
         payload = self.buffers[slot][: entries[-1].end]
-        threading.Thread(target=self._broadcast, args=(payload, self._sent), daemon=True).start()
+        self._sent = start_thread(lambda: self._broadcast(payload))
         return [BroadcastBucket(entries, self._rendezvous, rank) for rank in self._first_ranks]
 
-    def _broadcast(self, payload: torch.Tensor, sent: Future[None]) -> None:
+    def _broadcast(self, payload: torch.Tensor) -> str | None:
+        """Returns an error's text and not the error, whose traceback would keep the group's connections open."""
         try:
             member = self._member = self._member or Member(self._rendezvous, 0)
             member.broadcast(payload)
         except Exception as error:
-            # Only the text is kept: the traceback would keep the group's connections open.
-            sent.set_exception(RelaxError(f"Sending weights by {self.description} failed: {error}"))
-        else:
-            sent.set_result(None)
+            return str(error)
+        return None
 
     def settle(self) -> None:
-        self._sent.result()
+        if (error := self._sent.result()) is not None:
+            raise RelaxError(f"Sending weights by {self.description} failed: {error}")
 
     def close(self) -> None:
         super().close()
-        self._store = None  # This fails whoever still waits for a dead engine to join, our own thread included.
+        self._store = None  # This unblocks everything that waits for a dead engine to join, including our thread.
         member, self._member = self._member, None
         if member:
             member.leave()

@@ -17,7 +17,7 @@ def stored_buffers(model: Any) -> Weights:
 
 
 def split_experts(weights: Weights) -> Weights:
-    """Renames transformers' stacked experts as checkpoints name them. SGLang skips the stacked names in silence."""
+    """Renames transformers' stacked experts as checkpoints name them. SGLang silently skips the stacked names."""
     for name, tensor in weights:
         stacked = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)", name)
         if not stacked:

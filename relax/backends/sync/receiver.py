@@ -20,7 +20,7 @@ class Receiver:
     host: str | None
     """As `this_host` names it. None for an attached server, which shares no memory with us wherever it runs."""
     ranks: int = 1
-    """Processes that each take every tensor whole."""
+    """The number of processes that each receive every tensor in full."""
     device: Literal["cpu", "cuda"] = "cpu"
     gpus: tuple[str, ...] = ()
     """UUIDs, since each process numbers the GPUs in its own way."""
@@ -38,7 +38,7 @@ def describe_receiver(settings: PlacementSettings, num_gpus: int) -> Receiver:
 
 
 def this_host() -> str:
-    """Equal in processes that can share memory. Containers may have one host name, but not the same namespaces."""
+    """An id that is equal in processes that can share memory. Containers may share a host name but not namespaces."""
     parts = [socket.gethostname(), str(os.getuid())]
     boot = Path("/proc/sys/kernel/random/boot_id")
     if boot.exists():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -16,7 +15,7 @@ from relax.backends.sync.contents import loaded_together, split_experts
 from relax.backends.sync.disk import DiskTransport
 from relax.backends.sync.receiver import Receiver, gpu_uuid, this_host
 from relax.backends.sync.shared import GpuTransport, MemoryTransport
-from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, Weights
+from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, Weights, start_thread
 from relax.backends.versions import nccl_version
 from relax.errors import RelaxError, UsageError
 
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from relax.config.placement import PlacementSettings
 
 Deliver = Callable[[list[WeightBucket]], Callable[[], object]]
-"""Starts `load_weights` on every engine, with its parcel. What it returns waits for them, and raises their failure."""
+"""Starts `load_weights` on every engine, with its bucket. Returns a function that waits and raises any failure."""
 
 TransportKind = Literal["memory", "gpu", "gloo", "nccl", "disk"]
 
@@ -33,7 +32,7 @@ class Sender:
     """Serves one fixed set of engines. After a failure it is closed: make another."""
 
     def __init__(self, transports: list[tuple[Transport, list[int]]], bucket_bytes: int, split_experts: bool) -> None:
-        """Each route comes with the positions of its engines among all the receivers."""
+        """Each transport comes with the positions of its engines among all the receivers."""
         self._transports = [transport for transport, _ in transports]
         self._positions = [position for _, positions in transports for position in positions]
         self._bucket_bytes = bucket_bytes
@@ -83,12 +82,13 @@ class Sender:
 
     def _dispatch(self, slot: int, entries: list[Entry], deliver: Deliver) -> None:
         self._settle()
-        # Before any route starts: a broadcast that is under way ends only after `deliver`, so this would never return.
+        # Synchronises before any transport starts. A running broadcast ends only after `deliver`, so synchronising
+        # later would deadlock.
         for device in {transport.device for transport in self._transports if transport.device.type == "cuda"}:
             torch.cuda.synchronize(device)
         buckets = [bucket for transport in self._transports for bucket in transport.dispatch(slot, tuple(entries))]
         by_position = dict(zip(self._positions, buckets, strict=True))
-        self._loading = _in_background(deliver([by_position[position] for position in sorted(by_position)]))
+        self._loading = start_thread(deliver([by_position[position] for position in sorted(by_position)]))
 
     def _settle(self) -> None:
         loading, self._loading = self._loading, None
@@ -99,20 +99,6 @@ class Sender:
         loading.result()
         for transport in self._transports:
             transport.settle()
-
-
-def _in_background(function: Callable[[], object]) -> Future[object]:
-    """On a daemon thread, which an engine that hangs cannot use to keep this process alive."""
-    future: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def choose_transport(

@@ -17,7 +17,7 @@ from torch.multiprocessing import reductions
 from relax.backends.sync.receiver import Receiver, gpu_uuid
 from relax.backends.sync.transport import Entry, Transport, WeightBucket
 
-# By slot. An engine keeps its mappings, because faulting the pages in again would cost more than copying them.
+# The mappings, by slot. An engine keeps them, because faulting the pages in again costs more than copying them.
 _mapped: dict[int, tuple[str, torch.Tensor]] = {}
 
 _DEVICE_ARGUMENT = 6  # Of rebuild_cuda_tensor.
@@ -78,7 +78,7 @@ def _memory_file() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _watched_file() -> Iterator[str]:
-    """Elsewhere: a temporary file, which a shell removes when our end of its pipe closes, however we end."""
+    """Without memfd: a temporary file, which a shell removes when its pipe closes, however this process ends."""
     descriptor, path = tempfile.mkstemp(prefix="relax-weights-")
     os.close(descriptor)
     command = ["/bin/sh", "-c", 'read -r _; rm -f -- "$0"', path]
@@ -90,7 +90,7 @@ def _watched_file() -> Iterator[str]:
 class GpuBucket(WeightBucket):
     gpu: str
     handles: tuple[tuple[Any, ...], ...]
-    """One for each rank, since torch counts a handle's readers as one."""
+    """One handle per rank, since torch counts all the readers of a handle as one."""
 
     def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
         arguments = list(self.handles[rank])
@@ -99,7 +99,7 @@ class GpuBucket(WeightBucket):
 
 
 class GpuTransport(Transport):
-    """To an engine that has the sender's own GPU among its GPUs. NCCL refuses two ranks on one GPU."""
+    """Sends by CUDA IPC to an engine that shares the sender's GPU, since NCCL refuses two ranks on one GPU."""
 
     description = "device memory"
 

@@ -2,7 +2,9 @@
 
 import abc
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +13,21 @@ import torch
 Weights = Iterator[tuple[str, torch.Tensor]]
 
 DEADLINE_SECONDS = 300.0
-"""For one bucket. It is generous because the first one also waits for NCCL to connect every GPU."""
+"""The deadline for one bucket. It is generous because the first one also waits for NCCL to connect every GPU."""
+
+
+def start_thread(function: Callable[[], object]) -> Future[object]:
+    """Runs a function on a daemon thread, so that an engine that hangs cannot keep this process alive."""
+    future: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 class Entry(NamedTuple):
@@ -41,7 +57,7 @@ class WeightBucket(abc.ABC):
         return self.entries[-1].end
 
     def tensors(self, device: str | torch.device, rank: int = 0) -> Weights:
-        """The bucket's tensors, valid until the next parcel. Each `rank` of the engine must exhaust this, once."""
+        """The bucket's tensors, valid until the next bucket. Each `rank` of the engine must exhaust this, once."""
         device = torch.device(device)
         buffer = self.fetch(device, rank)[: self.nbytes].to(device)
         for entry in self.entries:
@@ -77,13 +93,13 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def dispatch(self, slot: int, entries: tuple[Entry, ...]) -> list[WeightBucket]:
-        """Starts a filled buffer on its way, and returns a parcel for each engine. It never waits for an engine."""
+        """Starts sending a filled buffer, and returns a bucket for each engine. It never waits for an engine."""
 
     def settle(self) -> None:  # noqa: B027
         """Called once the engines have loaded the last bucket."""
 
     def rest(self) -> None:
-        """Called between syncs. Host buffers are kept, being slow to make; a GPU's memory is wanted for training."""
+        """Called between syncs. Keeps host buffers, which are slow to allocate, and frees GPU ones for training."""
         if self.device.type == "cuda":
             self.buffers.clear()
 

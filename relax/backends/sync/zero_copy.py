@@ -4,21 +4,16 @@ The trainer's parameters move into shared memory once, and the engines compute o
 nothing. It is safe only because, without staleness, no engine runs while the trainer does.
 """
 
-from __future__ import annotations
-
 import ctypes
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from relax.backends.sync.receiver import Receiver
 from relax.backends.sync.sender import Deliver
 from relax.backends.sync.shared import MemoryBucket, MemoryTransport
 from relax.backends.sync.transport import Entry, Weights
+from relax.config.settings import Settings
 
-if TYPE_CHECKING:
-    from relax.config.settings import Settings
-
-# As torch aligns its own tensors. The rounding of a matrix product can depend on it.
+# This is torch's own alignment of tensors. The rounding of a matrix product can depend on it.
 ALIGNMENT = 64
 
 
@@ -35,7 +30,7 @@ def can_share(settings: Settings, device: str) -> bool:
 
 
 def return_freed_memory() -> None:
-    """Actors tell glibc to keep what they free, which would include the copy of the weights that they gave up."""
+    """Actors tell glibc to keep freed memory. This releases it, including their old copy of the weights."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -24,7 +24,7 @@ class Row:
     """One response in progress."""
 
     request: Request
-    draws: random.Random
+    rng: random.Random
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     experts: list[Ints] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Row:
         return len(self.request.tokens) + len(self.tokens)
 
     @property
-    def most_tokens(self) -> int:
+    def max_length(self) -> int:
         return len(self.request.tokens) + self.request.sampling.max_new_tokens
 
 
@@ -79,7 +79,7 @@ class PackedDecoder:
         self._cache = [[self._blank(shape) for shape in layer] for layer in self._network.cache_shapes]
 
     def _blank(self, shape: torch.Size) -> torch.Tensor:
-        # Zeros, since a masked NaN in uninitialised memory would still poison the sum.
+        # The cache starts as zeros, since a NaN in uninitialised memory would spread through attention even if masked.
         size = (self._slots, shape[0], self._length, shape[1])
         return torch.zeros(size, dtype=self._network.dtype, device=self._network.device)
 
@@ -87,7 +87,7 @@ class PackedDecoder:
         return count * length <= self._max_tokens
 
     def _reserve(self, rows: list[Row]) -> None:
-        count, length = len(rows), max(row.most_tokens for row in rows)
+        count, length = len(rows), max(row.max_length for row in rows)
         if count <= self._slots and length <= self._length:
             return
         # Growing in large strides keeps a stream of arrivals from copying the cache each time.
@@ -101,7 +101,7 @@ class PackedDecoder:
                 layer[which] = grown
 
     @contextmanager
-    def _noting_experts(self, rows: list[Row], places: list[Any]) -> Iterator[None]:
+    def _recording_experts(self, rows: list[Row], places: list[Any]) -> Iterator[None]:
         if not self._record_experts:
             yield
             return
@@ -124,7 +124,7 @@ class PackedDecoder:
                 cache[slots, :, :longest] = copies.transpose(1, 2)
 
         ends, of_row = np.unique([path[-1] for path in pack.paths], return_inverse=True)
-        with self._noting_experts(rows, pack.paths):
+        with self._recording_experts(rows, pack.paths):
             hidden = network.hidden_of_pack(pack, ends, store)
         self.rows += rows
         return network.head(hidden)[network.tensor(of_row)]
@@ -144,12 +144,12 @@ class PackedDecoder:
         def attend(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
             keys, values = self._cache[layer]
             keys[slots, :, at], values[slots, :, at] = k, v
-            # The query heads that share a key head pose as one short sequence, so the cache is read once for all.
+            # The query heads that share a key head are treated as one short sequence, so the cache is read only once.
             grouped = q.contiguous().unflatten(1, (k.shape[1], -1))
             keys, values = keys[:count, :, :span], values[:count, :, :span]
             return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
 
-        with self._noting_experts(self.rows, [[slot] for slot in range(count)]):
+        with self._recording_experts(self.rows, [[slot] for slot in range(count)]):
             return network.head(network.hidden(tokens, positions, attend, range(count)))
 
     def drop_finished(self) -> None:
@@ -171,7 +171,7 @@ class _Cohort:
 
 
 class PlainDecoder:
-    """For any architecture: each prompt's rows advance in step, through the model's own forward and cache."""
+    """For any architecture: each prompt's rows decode in lockstep, through the model's own forward and cache."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -190,7 +190,7 @@ class PlainDecoder:
             return self._run_with_images(cohort, network.vision)
         if cache:
             tokens = [row.tokens[-1:] for row in rows]
-        else:  # The first pass, or any pass of a model that returns no cache. Finished rows are only kept in step.
+        else:  # This is the prefill, or the model returns no cache. Finished rows are only padded.
             width = max(len(row.tokens) for row in rows)
             tokens = [row.request.tokens + row.tokens + [0] * (width - len(row.tokens)) for row in rows]
         output = network.model(input_ids=network.tensor(tokens), use_cache=True, logits_to_keep=1, **cache)

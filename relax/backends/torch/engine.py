@@ -36,7 +36,7 @@ def _extend(rows: list[Row], logits: torch.Tensor) -> None:
         alike.setdefault(row.request.sampling, []).append(index)
     for sampling, indices in alike.items():
         members = [rows[index] for index in indices]
-        drawn = sample(logits[indices] if len(alike) > 1 else logits, sampling, [row.draws.random() for row in members])
+        drawn = sample(logits[indices] if len(alike) > 1 else logits, sampling, [row.rng.random() for row in members])
         for index, row, token, log_prob in zip(indices, members, *drawn, strict=True):
             if sampling.watched_token_ids and not row.tokens:
                 scaled = logits[index].float() / (sampling.temperature or 1)
@@ -79,7 +79,7 @@ class TorchEngine:
         self._waiting: deque[Row] = deque()
         self._calls: dict[asyncio.Future[None], list[Row]] = {}
         self._aborted: list[Row] = []
-        self._pump: asyncio.Task[None] | None = None
+        self._serve_task: asyncio.Task[None] | None = None
         self._paused = self._sharing = False
         self._loaded: set[str] = set()
 
@@ -108,13 +108,13 @@ class TorchEngine:
         return [[_completion(row) for row in group] for group in groups]
 
     def _wake(self) -> None:
-        if not self._pump or self._pump.done():
-            self._pump = asyncio.create_task(self._serve())
+        if not self._serve_task or self._serve_task.done():
+            self._serve_task = asyncio.create_task(self._serve())
 
     async def _serve(self) -> None:
         try:
             while True:
-                self._settle()
+                self._resolve_calls()
                 joining = [] if self._paused else self._admit()
                 if not joining and not self._decoder.rows:
                     return
@@ -129,7 +129,7 @@ class TorchEngine:
         finally:
             self._busy_since = None
 
-    def _settle(self) -> None:
+    def _resolve_calls(self) -> None:
         """Applies aborts, and answers the calls whose rows have all finished."""
         if self._aborted:
             for row in self._aborted:
@@ -142,17 +142,17 @@ class TorchEngine:
                 done.set_result(None)
 
     def _admit(self) -> list[Row]:
-        """Takes waiting rows in order. A group enters whole where it can, so that its prompt is read once."""
+        """Admits waiting rows in order. A group enters together if it fits, so that its prompt is prefilled once."""
         settings, joining, tokens = self._settings, list[Row](), 0
         count = len(self._decoder.rows)
-        length = max((row.most_tokens for row in self._decoder.rows), default=0) if self._waiting else 0
+        length = max((row.max_length for row in self._decoder.rows), default=0) if self._waiting else 0
 
         def fits(more: int) -> bool:
             return count + more <= settings.engine_max_running_samples and self._decoder.fits(count + more, length)
 
         while self._waiting and tokens < settings.max_tokens_per_gpu:
             request = self._waiting[0].request
-            length = max(length, self._waiting[0].most_tokens)
+            length = max(length, self._waiting[0].max_length)
             if count and not fits(len(request.seeds)):
                 break
             tokens += len(request.tokens)
@@ -181,8 +181,8 @@ class TorchEngine:
     async def begin_update(self) -> None:
         self._paused = True
         self._loaded.clear()
-        if self._pump:
-            await asyncio.shield(self._pump)
+        if self._serve_task:
+            await asyncio.shield(self._serve_task)
 
     async def load_weights(self, bucket: WeightBucket) -> None:
         await self.load_tensors(bucket.tensors(str(self._device)), share=isinstance(bucket, SharedWeights))

@@ -7,7 +7,7 @@ import torch
 from relax.backends.torch.native.gate import gated, gated_backward
 from relax.backends.torch.products import linear, product
 
-# Rows of logits that stay in a core's cache from the softmax to the entropy.
+# This many rows of logits stay in a core's cache between the softmax and the entropy.
 CACHED_ROWS = 8
 
 Gradients = tuple[torch.Tensor | None, ...]
@@ -26,8 +26,8 @@ class RMSNorm(torch.autograd.Function):
         unit = x * scale
         scaled = gradient * unit
         along = (scaled @ weight)[..., None]
-        of_x = (gradient * weight).addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(scale)
-        return of_x, scaled.flatten(0, -2).sum(0), None
+        grad_x = (gradient * weight).addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(scale)
+        return grad_x, scaled.flatten(0, -2).sum(0), None
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, direction: int) -> torch.Tensor:
@@ -63,15 +63,15 @@ class GatedMLP(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (x, gate, up, gate_weight, up_weight, down_weight), (gradient,) = ctx.saved_tensors, gradients
-        inner, of_gate, of_up = gated_backward(gate, up, product(gradient, down_weight))
-        of_x = product(of_gate, gate_weight).add_(product(of_up, up_weight))
-        return of_x, of_gate.T @ x, of_up.T @ x, gradient.T @ inner
+        inner, grad_gate, grad_up = gated_backward(gate, up, product(gradient, down_weight))
+        grad_x = product(grad_gate, gate_weight).add_(product(grad_up, up_weight))
+        return grad_x, grad_gate.T @ x, grad_up.T @ x, gradient.T @ inner
 
 
 class LogProbs(torch.autograd.Function):
     """The log-prob of `tokens[i]` after `states[rows[i]]`, and each state's entropy, which has no gradient.
 
-    The logits become probabilities in place. The backward pass scales the narrow side of each product instead of them.
+    The logits become probabilities in place. The backward pass scales each product's smaller operand, and not them.
     """
 
     @staticmethod
@@ -94,7 +94,7 @@ class LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Gradients:
         (states, weight, rows, tokens, probabilities), gradient = ctx.saved_tensors, gradients[0][:, None]
-        of_total = -gradient.new_zeros(len(states), 1).index_add_(0, rows, gradient)
-        of_states = product(probabilities, weight).mul_(of_total).index_add_(0, rows, weight[tokens] * gradient)
-        of_weight = (probabilities.T @ (states * of_total)).index_add_(0, tokens, states[rows] * gradient)
-        return of_states, of_weight, None, None
+        grad_total = -gradient.new_zeros(len(states), 1).index_add_(0, rows, gradient)
+        grad_states = product(probabilities, weight).mul_(grad_total).index_add_(0, rows, weight[tokens] * gradient)
+        grad_weight = (probabilities.T @ (states * grad_total)).index_add_(0, tokens, states[rows] * gradient)
+        return grad_states, grad_weight, None, None

@@ -1,6 +1,6 @@
 """The forward pass of the Llama family on a CPU, over a transformers model's own parameters.
 
-There, the element-wise work of the stock layers takes a third of a training pass, and their Python a fifth of decoding.
+On a CPU, the stock layers' element-wise work takes a third of training time, and their Python a fifth of decoding.
 """
 
 from collections.abc import Callable

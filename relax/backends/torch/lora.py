@@ -12,7 +12,7 @@ from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 
 ADAPTER_FILE = "adapter_model.safetensors"
-HALVES = ("lora_A", "lora_B")
+FACTORS = ("lora_A", "lora_B")
 
 
 def _targets(model: Any, settings: Settings) -> list[str]:
@@ -31,7 +31,7 @@ def adapted_weights(model: Any, settings: Settings) -> set[str]:
 
 
 class Adapter:
-    """Freezes a model, and puts the adapter into its layers. A score head is trained whole."""
+    """Freezes a model, and puts the adapter into its layers. A score head is trained in full."""
 
     def __init__(self, model: Any, settings: Settings) -> None:
         import peft
@@ -44,34 +44,34 @@ class Adapter:
             task_type="SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM",
         )
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(settings.seed)  # Every rank, and every restart, begins alike.
+            torch.manual_seed(settings.seed)  # Every rank and every restart gets the same initial adapter.
             self._peft = peft.get_peft_model(model, config).eval()
         self._config = self._peft.peft_config["default"]
         self._config.base_model_name_or_path = settings.hf_checkpoint
         self._switches = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
 
     def switch(self, on: bool) -> None:
-        """Off, the model is its own reference. peft's switch would also freeze weights, which FSDP must not see."""
+        """Turns the adapter off for the reference. peft's own switch also freezes weights, which FSDP must not see."""
         for module in self._switches:
             module._disable_adapters = not on
 
-    def alone(self, trained: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    def unmerged(self, trained: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name.removesuffix(".default.weight"), tensor) for name, tensor in trained)
 
     def merged(self, weights: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        """A layer's own weight comes first, and then the two halves of its adapter."""
+        """Merges each adapter into its layer. `weights` gives the base weight first, and then lora_A and lora_B."""
         held: list[torch.Tensor] = []
         for name, tensor in weights:
             if name.endswith((".base_layer.weight", ".lora_A.default.weight")):
                 held.append(tensor)
             elif name.endswith(".lora_B.default.weight"):
-                yield name.replace(".lora_B.default", ""), _sum(held[0], held[1], tensor, self._scale)
+                yield name.replace(".lora_B.default", ""), _merge(held[0], held[1], tensor, self._scale)
                 held.clear()
             else:
                 yield name.replace(".base_layer", ""), tensor
 
     def save(self, folder: Path, trained: Mapping[str, torch.Tensor]) -> None:
-        """As peft would, so that it and transformers load the folder."""
+        """Saves in peft's format, so that both peft and transformers can load the folder."""
         self._config.save_pretrained(folder)
         save_file({_stored(name): tensor for name, tensor in trained.items()}, folder / ADAPTER_FILE, {"format": "pt"})
 
@@ -84,7 +84,7 @@ def _stored(name: str) -> str:
     return "base_model.model." + name.replace(".modules_to_save.default", "").replace(".default.", ".")
 
 
-def _sum(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scale: float) -> torch.Tensor:
+def _merge(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scale: float) -> torch.Tensor:
     return torch.addmm(weight.float(), up.float(), down.float(), alpha=scale).to(weight.dtype)
 
 
@@ -97,11 +97,11 @@ class Merger:
         self._down: dict[str, torch.Tensor] = {}
 
     def take(self, name: str, tensor: torch.Tensor) -> set[str]:
-        """Takes one half of a layer's adapter. Returns the names of the weights that are thereby up to date."""
-        layer, _, half = name.rpartition(".")
-        if half not in HALVES or (weight := f"{layer}.weight") not in self._parameters:
+        """Takes a layer's lora_A or lora_B. Returns the names of the weights that are now up to date."""
+        layer, _, factor = name.rpartition(".")
+        if factor not in FACTORS or (weight := f"{layer}.weight") not in self._parameters:
             raise RelaxError(f"size mismatch: the engine has no layer for the adapter {name}.")
-        if half == HALVES[0]:
+        if factor == FACTORS[0]:
             self._down[weight] = tensor.clone()
             return set()
         if weight not in self._down:
@@ -109,5 +109,5 @@ class Merger:
         target = self._parameters[weight]
         if weight not in self._bases:
             self._bases[weight] = target.to("cpu", copy=True)
-        target.copy_(_sum(self._bases[weight].to(target.device), self._down.pop(weight), tensor, self._scale))
+        target.copy_(_merge(self._bases[weight].to(target.device), self._down.pop(weight), tensor, self._scale))
         return {weight}

@@ -1,34 +1,36 @@
-"""Cuts a batch into the torch trainer's passes, and deals them to its ranks."""
+"""Splits a batch into the torch trainer's micro-batches, and assigns them to its ranks."""
 
-from relax.backends.packing import bundles, runs_per_pass, split
+from relax.backends.packing import bound_runs, runs_per_micro_batch, split
 from relax.sample import Batch, Ints
 
 
 def plan_micro_batches(batch: Batch, max_tokens: int, max_sequences: int | None, *, packed: bool) -> list[list[int]]:
-    runs, sequences = bundles(batch, packed)
-    most = runs_per_pass(runs, max_sequences)
+    runs, sequences = bound_runs(batch, packed)
+    max_runs = runs_per_micro_batch(runs, max_sequences)
     if packed:
-        micro_batches = split(sequences, max_tokens, most)
+        micro_batches = split(sequences, max_tokens, max_runs)
     else:
-        micro_batches = _padded([batch[run[0]].images for run in runs], sequences, max_tokens, most)
+        micro_batches = _padded([batch[run[0]].images for run in runs], sequences, max_tokens, max_runs)
     return [[index for run in members for index in runs[run]] for members in micro_batches]
 
 
-def _padded(images: list[tuple[bytes, ...]], sequences: list[Ints], budget: int, most: int | None) -> list[list[int]]:
-    """The rows of a pass have the same images. The longest comes first, and sets the width."""
+def _padded(
+    images: list[tuple[bytes, ...]], sequences: list[Ints], budget: int, max_runs: int | None
+) -> list[list[int]]:
+    """The rows of a micro-batch have the same images. The longest comes first, and sets the padded width."""
     alike: dict[tuple[bytes, ...], list[int]] = {}
     for index in sorted(range(len(sequences)), key=lambda index: -len(sequences[index])):
         alike.setdefault(images[index], []).append(index)
     micro_batches: list[list[int]] = []
     for indices in alike.values():
         while indices:
-            count = max(1, min(budget // len(sequences[indices[0]]), most or len(indices)))
+            count = max(1, min(budget // len(sequences[indices[0]]), max_runs or len(indices)))
             micro_batches.append(indices[:count])
             indices = indices[count:]
     return micro_batches
 
 
 def assign_to_ranks(micro_batches: list[list[int]], rank: int, ranks: int) -> list[tuple[list[int], bool]]:
-    """A rank's passes, and whether each counts. Sharded ranks must all make as many, so some repeat one in vain."""
+    """A rank's micro-batches, and whether each is real. FSDP ranks must run equally many, so some repeat one."""
     turns = range(rank, -(-len(micro_batches) // ranks) * ranks, ranks)
     return [(micro_batches[min(turn, len(micro_batches) - 1)], turn < len(micro_batches)) for turn in turns]

@@ -16,7 +16,7 @@ from transformers import (
 from relax.backends.attention import PackAttention
 from relax.backends.models import load_config, model_folder, quiet_transformers, sees_images
 from relax.backends.packing import Pack
-from relax.backends.scorers import SCORE, new_score_head
+from relax.backends.score_head import SCORE, new_score_head
 from relax.backends.torch import llama
 from relax.backends.torch.llama import Attend
 from relax.backends.torch.native.attention import NativeAttention
@@ -61,7 +61,8 @@ def load_model(name: str, settings: Settings, dtype: torch.dtype) -> Any:
     if missing := sorted(set(report["missing_keys"]) - {SCORE}):
         raise UsageError(f"the model {name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     for parameter in model.parameters():
-        if parameter.data_ptr() % 64:  # As it lay in its file. Rounding can depend on alignment, and resumes are exact.
+        # Realigns a tensor mapped from its file. Rounding can depend on alignment, and resumes must be exact.
+        if parameter.data_ptr() % 64:
             parameter.data = parameter.data.clone()
     # Dropout stays off in training too: the trainer must score tokens as the engine sampled them.
     return model.eval()
@@ -116,7 +117,7 @@ class Network:
     def hidden_of_pack(
         self, pack: Pack, wanted: Any, on_keys: Callable[[int, torch.Tensor, torch.Tensor], None] | None = None
     ) -> torch.Tensor:
-        """`on_keys` is shown each layer's keys and values."""
+        """`on_keys` is called with each layer's keys and values."""
         library = self.fused and kernels_for(self.model.base_model.layers[0].self_attn.head_dim)
         attention = NativeAttention(pack, library) if library else PackAttention(pack, self.device, self.dtype)
 
@@ -128,7 +129,7 @@ class Network:
         return self.hidden(pack.tokens, pack.positions, attend, wanted)
 
     def _declared_obstacle(self, settings: Settings) -> str | None:
-        """What a short trial could not reveal, because it only shows in long sequences or large logits."""
+        """Finds obstacles that a short trial would miss, since they need long sequences or large logits."""
         config = self.model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
         if other := kinds - {"full_attention", "sliding_attention"}:

@@ -32,12 +32,12 @@ class MasterOptimizer:
     under FSDP its shards are.
     """
 
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, settings: Settings, place: Unsharded) -> None:
-        self._clip, self._place, self._in_backward = settings.clip_grad, place, settings.optimizer_in_backward
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, settings: Settings, sharding: Unsharded) -> None:
+        self._clip, self._sharding, self._in_backward = settings.clip_grad, sharding, settings.optimizer_in_backward
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        self.masters = {name: place.local(parameter) for name, parameter in self.parameters.items()}
-        self._rounds = dtype != torch.float32 and not place.sharded
-        if self._rounds:
+        self.masters = {name: sharding.local(parameter) for name, parameter in self.parameters.items()}
+        self._casts_down = dtype != torch.float32 and not sharding.sharded
+        if self._casts_down:
             for name, parameter in self.parameters.items():
                 self.masters[name] = parameter.detach()
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate, self.masters[name]))
@@ -64,28 +64,28 @@ class MasterOptimizer:
 
     def _follow_shards(self) -> None:
         """FSDP gives a shard new memory when it moves or pads it."""
-        if self._place.sharded:
+        if self._sharding.sharded:
             for name, parameter in self.parameters.items():
-                self.masters[name].data = self._place.local(parameter)
+                self.masters[name].data = self._sharding.local(parameter)
 
     @torch.no_grad()
     def _step_one(self, name: str, parameter: torch.Tensor) -> None:
-        """Adam passes over the weights that have no gradient, which is all the others."""
+        """Steps one parameter. Adam skips all the others, since they have no gradient."""
         master = self.masters[name]
         assert master.grad is not None
         self._squares.append(_square(master.grad))
         if self._squares[-1].isfinite():
             self._adam.step()
-            if self._rounds:
+            if self._casts_down:
                 parameter.copy_(master)
         master.grad = None
 
     @torch.no_grad()
     def step(self) -> tuple[float, float]:
-        """Uses up the gradients. Returns their norm, and the size of the change relative to the weights."""
+        """Steps and clears the gradients. Returns their norm, and the size of the change relative to the weights."""
         gradients = [] if self._in_backward else self._gradients()
         squares = torch.stack(self._squares + list(map(_square, gradients)))
-        norm = math.sqrt(sum(self._place.everyones(float(squares.double().sum()))))
+        norm = math.sqrt(sum(self._sharding.all_gather_object(float(squares.double().sum()))))
         if gradients and math.isfinite(norm):
             if 0 < self._clip < norm:
                 torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
@@ -93,15 +93,15 @@ class MasterOptimizer:
             self.refresh_model()
         self._adam.zero_grad()
         sizes = float((self._probe() - self._before).square().sum()), float(self._before.square().sum())
-        change, size = map(sum, zip(*self._place.everyones(sizes), strict=True))
+        change, size = map(sum, zip(*self._sharding.all_gather_object(sizes), strict=True))
         return norm, math.sqrt(change / size)
 
     def _gradients(self) -> list[torch.Tensor]:
         self._follow_shards()
         for name, master in self.masters.items():
             parameter = self.parameters[name]
-            if self._place.sharded and parameter.grad is not None:
-                master.grad, parameter.grad = self._place.local(parameter.grad), None
+            if self._sharding.sharded and parameter.grad is not None:
+                master.grad, parameter.grad = self._sharding.local(parameter.grad), None
             if master.grad is None:  # An expert that no token chose still decays and keeps its momentum.
                 master.grad = torch.zeros_like(master)
         return [master.grad for master in self.masters.values() if master.grad is not None]
@@ -113,7 +113,7 @@ class MasterOptimizer:
 
     @torch.no_grad()
     def refresh_model(self) -> None:
-        if self._rounds:
+        if self._casts_down:
             for name, parameter in self.parameters.items():
                 parameter.copy_(self.masters[name])
 
@@ -125,25 +125,25 @@ class MasterOptimizer:
         self._follow_shards()
 
     def state(self) -> dict[str, torch.Tensor]:
-        """Collective. The first rank gets Adam's state whole, so any number of ranks can load it."""
+        """Collective. The first rank gets Adam's state unsharded, so any number of ranks can load it."""
         state = {}
         for name, master in self.masters.items():
             for key, value in self._adam.state.get(master, {}).items():
-                whole = self._place.gather(value, self.parameters[name]) if value.dim() else value
-                if self._place.rank.rank == 0:
-                    state[f"{name}/{key}"] = whole.cpu()
+                full = self._sharding.gather(value, self.parameters[name]) if value.dim() else value
+                if self._sharding.rank.rank == 0:
+                    state[f"{name}/{key}"] = full.cpu()
         return state
 
     @torch.no_grad()
     def load(self, weights: dict[str, torch.Tensor], file: Path) -> None:
         self._follow_shards()
         for name, master in self.masters.items():
-            master.copy_(self._place.part(weights[name]))
+            master.copy_(self._sharding.part(weights[name]))
         self.refresh_model()
         self._adam.state.clear()
         with safe_open(file, "pt") as stored:
             for entry in stored.keys():  # noqa: SIM118 (not a dict)
                 name, key = entry.split("/")
                 master, value = self.masters[name], stored.get_tensor(entry)
-                value = self._place.part(value) if value.dim() else value
+                value = self._sharding.part(value) if value.dim() else value
                 self._adam.state[master][key] = value.to(master.device, copy=True)

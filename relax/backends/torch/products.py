@@ -7,21 +7,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-MOST_ROWS = 64
+MAX_SMALL_ROWS = 64
 ROW_BLOCK = 8
 HAS_MKL = torch.backends.mkl.is_available()
 # MKL uses AVX-512 only on Intel's processors. oneDNN, which torch also carries, uses it wherever it is.
 HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
-# oneDNN and torch each keep the code for the last 1,024 shapes, some 600 MB, although every pass has a new number of
-# rows. The layers of one pass share a few dozen. Both variables are read at the first product.
+# oneDNN and torch each cache kernels for the last 1,024 shapes, some 600 MB, although every micro-batch has a new
+# number of rows. The layers of one micro-batch share a few dozen shapes. Both variables are read at the first product.
 for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(name, "64")
 
 
 def product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """`rows @ matrix`, outside autograd."""
-    if HAS_ONEDNN and len(rows) > MOST_ROWS:
+    if HAS_ONEDNN and len(rows) > MAX_SMALL_ROWS:
         return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
     return rows @ matrix
 
@@ -44,7 +44,7 @@ def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None =
     MKL repacks the right operand of every product. With few rows, that should be the rows and not the weights.
     """
     count = rows.shape[0]
-    if count > MOST_ROWS or not HAS_MKL or torch.is_grad_enabled():
+    if count > MAX_SMALL_ROWS or not HAS_MKL or torch.is_grad_enabled():
         result = _Linear.apply(rows, weight)
     elif count > ROW_BLOCK // 2 and count % ROW_BLOCK:  # A ragged last block costs another pass over the weights.
         result = torch.mm(weight, F.pad(rows, (0, 0, 0, -count % ROW_BLOCK)).contiguous().T).T[:count]

@@ -1,4 +1,4 @@
-"""A trained reward model, at work."""
+"""Scores responses with a trained reward model."""
 
 import torch
 
@@ -16,13 +16,13 @@ class ScoreHeadModel:
         settings, device = settings.for_score_head(settings.reward_model or ""), "cuda" if num_gpus else "cpu"
         check_dtype(settings, device)
         model = load_model(settings.hf_checkpoint, settings, getattr(torch, settings.dtype_on(device))).to(device)
-        self._scorer = LogProbModel(Network(model, settings, "reward model"), 1.0)
+        self._model = LogProbModel(Network(model, settings, "reward model"), 1.0)
         self._budget = settings.max_tokens_per_gpu if num_gpus else CPU_PASS_TOKENS
 
     @torch.no_grad()
     def scores(self, batch: Batch) -> list[float]:
         """Each trajectory has one target."""
         found: dict[int, float] = {}
-        for indices in plan_micro_batches(batch, self._budget, None, packed=self._scorer.network.fast):
-            found.update(zip(indices, self._scorer([batch[index] for index in indices])[0].tolist(), strict=True))
+        for indices in plan_micro_batches(batch, self._budget, None, packed=self._model.network.fast):
+            found.update(zip(indices, self._model([batch[index] for index in indices])[0].tolist(), strict=True))
         return [found[index] for index in range(len(batch))]

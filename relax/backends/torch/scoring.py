@@ -30,7 +30,7 @@ class LogProbModel:
         return self._padded(batch, entropy_gradient)
 
     def _padded(self, batch: Batch, entropy_gradient: bool) -> Scores:
-        """The model's own forward, on trajectories with the same images. No target looks ahead to the padding."""
+        """Uses the model's own forward, on trajectories with the same images. No target attends to the padding."""
         distinct: dict[bytes, tuple[int, Ints]] = {}
         rows = [distinct.setdefault(x.tobytes(), (len(distinct), x))[0] for x in model_inputs(batch)]
         width = max(len(x) for _, x in distinct.values())
@@ -67,7 +67,7 @@ class LogProbModel:
             arguments = (network.head, hidden, places[chunk], tokens[chunk], entropy_gradient)
             again = torch.is_grad_enabled() and start + size < len(order)
             parts.append(checkpoint(self._pick, *arguments, use_reentrant=False) if again else self._pick(*arguments))
-        log_probs, entropy = _joined(parts)
+        log_probs, entropy = (torch.cat(column) for column in zip(*parts, strict=True))
         unsort = network.tensor(np.argsort(order))
         return log_probs.index_select(0, unsort), entropy.index_select(0, unsort)
 
@@ -96,7 +96,3 @@ class LogProbModel:
 
 def _as_scores(outputs: torch.Tensor) -> Scores:
     return outputs[:, 0].float(), outputs.new_zeros(len(outputs), dtype=torch.float32)
-
-
-def _joined(parts: list[Scores]) -> Scores:
-    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])

@@ -1,4 +1,4 @@
-"""Where a model's weights lie: whole in this process, or sharded over the ranks by FSDP2."""
+"""Where a model's weights are held: unsharded in this process, or sharded over the ranks by FSDP2."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -35,14 +35,14 @@ class Unsharded:
         return tensor
 
     def gather(self, local: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-        """Collective: the whole of something that is sharded like `parameter`."""
+        """Collective. Returns the full tensor of a shard that is sharded like `parameter`."""
         return local
 
-    def part(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole
+    def part(self, full: torch.Tensor) -> torch.Tensor:
+        return full
 
-    def everyones(self, value: T) -> list[T]:
-        """Collective: each rank's value."""
+    def all_gather_object(self, value: T) -> list[T]:
+        """Collective. Returns every rank's value."""
         return [value]
 
 
@@ -58,18 +58,13 @@ class _Root(torch.nn.Module):
 
 
 class Sharded(Unsharded):
-    """Each rank holds a run of every weight's rows, in fp32, and gathers a layer in `dtype` while it is used."""
+    """Each rank holds a slice of every weight's rows, in fp32, and gathers a layer in `dtype` while it is used."""
 
     sharded = True
 
     def __init__(self, model: Any, rank: Rank, settings: Settings, dtype: torch.dtype) -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import (
-            CPUOffloadPolicy,
-            MixedPrecisionPolicy,
-            OffloadPolicy,
-            fully_shard,
-        )
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
         self._device = torch.device(rank.device)
         init_distributed(
@@ -89,7 +84,7 @@ class Sharded(Unsharded):
         for module in self._modules:  # Shares of the loss are added up, never averaged.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-        if settings.multimodal_keys:  # One rank's pass may have no images.
+        if settings.multimodal_keys:  # One rank's micro-batch may have no images.
             self._modules[0].set_reduce_scatter_unused_params(True, recurse=False)
         super().__init__(self._fsdp, rank)
 
@@ -111,11 +106,11 @@ class Sharded(Unsharded):
         dist.all_gather(parts, padded)
         return torch.cat(parts)[: len(parameter)]
 
-    def part(self, whole: torch.Tensor) -> torch.Tensor:
-        rows = -(-len(whole) // self.rank.world_size)
-        return whole[self.rank.rank * rows : (self.rank.rank + 1) * rows]
+    def part(self, full: torch.Tensor) -> torch.Tensor:
+        rows = -(-len(full) // self.rank.world_size)
+        return full[self.rank.rank * rows : (self.rank.rank + 1) * rows]
 
-    def everyones(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.rank.world_size
         dist.all_gather_object(values, value)
         return values

@@ -41,41 +41,40 @@ class TorchTrainer:
         self._adapter = Adapter(self.model, settings) if settings.lora_rank else None
         if settings.recompute == "full":
             recompute_layers(self.model)
-        self._policy, self._place = self._placed(self.model, "trainer")
-        self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._place)
+        self._policy, self._sharding = self._wrap(self.model, "trainer")
+        self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._sharding)
         self._reference: tuple[LogProbModel, Unsharded] | None = None
         if settings.needs_reference and not (self._adapter and settings.reference_model == settings.hf_checkpoint):
             model = load_model(settings.reference_model, settings, self._dtype)
-            self._reference = self._placed(model.requires_grad_(False), "reference")
-        self._homes = [(place.root, next(place.root.parameters()).device) for place in self._places()]
+            self._reference = self._wrap(model.requires_grad_(False), "reference")
+        roots = [self._sharding.root, self._reference[1].root] if self._reference else [self._sharding.root]
+        self._root_devices = [(root, next(root.parameters()).device) for root in roots]
 
-    def _placed(self, model: Any, role: str) -> tuple[LogProbModel, Unsharded]:
+    def _wrap(self, model: Any, role: str) -> tuple[LogProbModel, Unsharded]:
         settings, sharded, trained = self._settings, self._rank.world_size > 1, role == "trainer"
         hooked = bool(self._adapter) or settings.recompute == "full" or self._dtype != torch.float32
         stock = sharded or (trained and hooked)
         network = Network(model if sharded else model.to(self._device), settings, role, stock_layers=stock)
         replay = trained and settings.use_rollout_routing_replay
-        place = Sharded(model, self._rank, settings, self._dtype) if sharded else Unsharded(model, self._rank)
-        return LogProbModel(network, settings.rollout_temperature, replay_routing=replay), place
-
-    def _places(self) -> list[Unsharded]:
-        return [self._place, *(self._reference[1:] if self._reference else ())]
+        sharding = Sharded(model, self._rank, settings, self._dtype) if sharded else Unsharded(model, self._rank)
+        return LogProbModel(network, settings.rollout_temperature, replay_routing=replay), sharding
 
     def _micro_batches(
-        self, scorer: LogProbModel, batch: Batch, max_tokens: int
+        self, log_prob_model: LogProbModel, batch: Batch, max_tokens: int
     ) -> Iterator[tuple[list[int], Batch, bool]]:
         if self._device.type == "cpu":
             max_tokens = min(max_tokens, CPU_PASS_TOKENS)
         micro_batches = [list(range(len(batch)))]
         if not (self._settings.optimizer_in_backward and torch.is_grad_enabled()):
             micro_batches = plan_micro_batches(
-                batch, max_tokens, self._settings.samples_per_pass, packed=scorer.network.fast
+                batch, max_tokens, self._settings.samples_per_pass, packed=log_prob_model.network.fast
             )
-        for indices, counts in assign_to_ranks(micro_batches, self._rank.rank, self._rank.world_size):
-            yield indices, [batch[index] for index in indices], counts
+        for indices, is_real in assign_to_ranks(micro_batches, self._rank.rank, self._rank.world_size):
+            yield indices, [batch[index] for index in indices], is_real
 
     def _in_order(self, found: dict[int, Floats]) -> list[Floats]:
-        every = {index: values for theirs in self._place.everyones(found) for index, values in theirs.items()}
+        by_rank = self._sharding.all_gather_object(found)
+        every = {index: values for theirs in by_rank for index, values in theirs.items()}
         return [every[index] for index in range(len(every))]
 
     @contextlib.contextmanager
@@ -86,7 +85,7 @@ class TorchTrainer:
         assert self._adapter, "no reference was loaded, since no KL term is on"
         self._adapter.switch(False)
         try:
-            yield self._policy, self._place
+            yield self._policy, self._sharding
         finally:
             self._adapter.switch(True)
 
@@ -94,10 +93,10 @@ class TorchTrainer:
     def log_probs(self, batch: Batch, *, reference: bool = False) -> list[Floats]:
         budget = self._settings.log_probs_max_tokens_per_gpu or self._settings.max_tokens_per_gpu
         found: dict[int, Floats] = {}
-        model = self._as_reference() if reference else contextlib.nullcontext((self._policy, self._place))
-        with model as (scorer, place):
-            for indices, part, _ in self._micro_batches(scorer, batch, budget):
-                found.update(zip(indices, _by_trajectory(place.run(scorer, part)[0], part), strict=True))
+        model = self._as_reference() if reference else contextlib.nullcontext((self._policy, self._sharding))
+        with model as (log_prob_model, sharding):
+            for indices, part, _ in self._micro_batches(log_prob_model, batch, budget):
+                found.update(zip(indices, _by_trajectory(sharding.run(log_prob_model, part)[0], part), strict=True))
         return self._in_order(found)
 
     def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
@@ -105,27 +104,27 @@ class TorchTrainer:
         log_probs: dict[int, Floats] = {}
         entropies: dict[int, Floats] = {}
         self.optimizer.begin(lr)
-        for indices, part, counts in self._micro_batches(self._policy, batch, self._settings.max_tokens_per_gpu):
+        for indices, part, is_real in self._micro_batches(self._policy, batch, self._settings.max_tokens_per_gpu):
             with offloading() if self._settings.activation_offload else contextlib.nullcontext():
-                inputs = LossInputs.of(part, *self._place.run(self._policy, part, loss.differentiates_entropy))
-            share = loss(inputs) * counts
+                inputs = LossInputs.of(part, *self._sharding.run(self._policy, part, loss.differentiates_entropy))
+            share = loss(inputs) * is_real
             share.backward()
             total += share.item()
             log_probs.update(zip(indices, _by_trajectory(inputs.log_probs, part), strict=True))
             entropies.update(zip(indices, _by_trajectory(inputs.entropy, part), strict=True))
         norm, ratio = self.optimizer.step()
-        total = sum(self._place.everyones(total))
+        total = sum(self._sharding.all_gather_object(total))
         return Update(total, norm, self._in_order(log_probs), self._in_order(entropies), ratio)
 
-    def _whole(self, parameter: torch.Tensor) -> torch.Tensor:
-        return self._place.gather(self._place.local(parameter), parameter)
+    def _full_tensor(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self._sharding.gather(self._sharding.local(parameter), parameter)
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        alone = self._adapter and self._settings.rollout_backend == "torch"
-        parameters = self.optimizer.parameters.items() if alone else self.model.named_parameters()
-        weights = ((name, self._whole(parameter).to(self._dtype)) for name, parameter in parameters)
-        if self._adapter and alone:
-            return self._adapter.alone(weights)
+        adapter_only = self._adapter and self._settings.rollout_backend == "torch"
+        parameters = self.optimizer.parameters.items() if adapter_only else self.model.named_parameters()
+        weights = ((name, self._full_tensor(parameter).to(self._dtype)) for name, parameter in parameters)
+        if self._adapter and adapter_only:
+            return self._adapter.unmerged(weights)
         return itertools.chain(self._adapter.merged(weights) if self._adapter else weights, stored_buffers(self.model))
 
     @torch.no_grad()
@@ -133,9 +132,9 @@ class TorchTrainer:
         first, masters = self._rank.rank == 0, self.optimizer.masters
         held: dict[torch.Tensor, torch.Tensor] = {}
         for name, parameter in self.optimizer.parameters.items() if self._adapter else self.model.named_parameters():
-            whole = self._whole(parameter) if self._place.sharded else masters.get(name, parameter)
+            full = self._full_tensor(parameter) if self._sharding.sharded else masters.get(name, parameter)
             if first:
-                held[parameter] = whole.detach().cpu()
+                held[parameter] = full.detach().cpu()
         adam = self.optimizer.state()
         if not first:
             return
@@ -154,12 +153,12 @@ class TorchTrainer:
         self.optimizer.load(weights, folder / "optimizer.safetensors")
 
     def offload(self) -> None:
-        for root, _ in self._homes:
+        for root, _ in self._root_devices:
             root.to("cpu")
         self.optimizer.move_to("cpu")
         torch.cuda.empty_cache()
 
     def onload(self) -> None:
-        for root, home in self._homes:
-            root.to(home)
-        self.optimizer.move_to(self._homes[0][1])
+        for root, device in self._root_devices:
+            root.to(device)
+        self.optimizer.move_to(self._root_devices[0][1])

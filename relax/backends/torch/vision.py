@@ -1,4 +1,4 @@
-"""Shows images to a vision-language model, once for all the rows that share them."""
+"""Encodes images for a vision-language model, once for all the rows that share them."""
 
 from typing import Any
 
@@ -9,21 +9,21 @@ from relax.config.settings import Settings
 
 
 def vision_tower(model: Any) -> list[torch.nn.Parameter]:
-    """Without the projection into the language model, which Qwen keeps inside it."""
+    """The vision tower's parameters, without the projection into the language model, which Qwen keeps inside it."""
     tower = getattr(model.base_model, "vision_model", None) or model.base_model.visual
     return [parameter for name, parameter in tower.named_parameters() if "merger" not in name]
 
 
 class Vision:
     def __init__(self, model: Any, settings: Settings) -> None:
-        self._body, self._pictures = model.base_model, ImageProcessor(settings, model.config)
+        self._body, self._image_processor = model.base_model, ImageProcessor(settings, model.config)
 
     def inputs(self, ids: torch.Tensor, images: tuple[bytes, ...]) -> dict[str, Any]:
-        """The model's further arguments for rows that each begin their sequence, and hold all of these images."""
+        """The model's extra arguments, for rows that each start at position 0 and contain all of these images."""
         self.offsets = None
         if not images:
             return {}
-        pixels = {name: values.to(ids.device) for name, values in self._pictures.pixels(images).items()}
+        pixels = {name: values.to(ids.device) for name, values in self._image_processor.pixels(images).items()}
         features, rows = self._body.get_image_features(**pixels, return_dict=True), len(ids)
         features.pooler_output = list(features.pooler_output) * rows
         if getattr(features, "deepstack_features", None):
@@ -31,12 +31,12 @@ class Vision:
         inputs: dict[str, Any] = {"mm_encoder_outputs": {"image": features}}
         if "image_grid_thw" in pixels:
             inputs["image_grid_thw"] = pixels["image_grid_thw"].repeat(rows, 1)
-            inputs["mm_token_type_ids"] = (ids == self._pictures.token).int()
+            inputs["mm_token_type_ids"] = (ids == self._image_processor.token).int()
         return inputs
 
     @property
     def offsets(self) -> torch.Tensor | None:
-        """How far positions lag behind tokens after the images. Qwen keeps that on the model, between passes."""
+        """How far positions lag behind token indices after the images. Qwen stores this on the model between calls."""
         return getattr(self._body, "rope_deltas", None)
 
     @offsets.setter

@@ -28,20 +28,20 @@ def answer_of(sample: Sample) -> str:
 
 class Judge:
     def __init__(self, settings: JudgeSettings, ask: Ask) -> None:
-        self._settings, self._ask, self.at_once = settings, ask, settings.genrm_verdict == "logprobs"
+        self._settings, self._ask, self.verdict_only = settings, ask, settings.genrm_verdict == "logprobs"
         self._cache: OrderedDict[bytes, float] = OrderedDict()
 
     async def decide(self, questions: list[Question]) -> list[float | Fault]:
-        """The questions share their verdicts. Each distinct one is asked once, and a fault is not remembered."""
+        """The questions must allow the same verdicts. Each distinct one is asked once, and faults are not cached."""
         keys = [hashlib.blake2b(json.dumps(q.messages).encode(), digest_size=16).digest() for q in questions]
         found: dict[bytes, float | Fault] = {key: self._cache[key] for key in keys if key in self._cache}
         if new := {key: question for key, question in zip(keys, questions, strict=True) if key not in found}:
             verdicts = questions[0].verdicts
-            replies = await self._ask([q.messages for q in new.values()], tuple(verdicts) if self.at_once else ())
+            replies = await self._ask([q.messages for q in new.values()], tuple(verdicts) if self.verdict_only else ())
             found |= {key: self._read(reply, verdicts) for key, reply in zip(new, replies, strict=True)}
-        for key, worth in found.items():
-            if not isinstance(worth, Fault):
-                self._cache[key] = worth
+        for key, value in found.items():
+            if not isinstance(value, Fault):
+                self._cache[key] = value
                 self._cache.move_to_end(key)
         while len(self._cache) > CACHED_VERDICTS:
             self._cache.popitem(last=False)
@@ -50,10 +50,12 @@ class Judge:
     def _read(self, reply: Reply, verdicts: dict[str, float]) -> float | Fault:
         if reply.failure:
             return Fault(reply.failure)
-        worth = (from_log_probs if self.at_once else from_text)(reply, verdicts)
-        if worth is not None:
-            return worth
-        advice = "Raise max_response_len in --genrm-sampling-config." if reply.truncated and not self.at_once else ""
+        value = (from_log_probs if self.verdict_only else from_text)(reply, verdicts)
+        if value is not None:
+            return value
+        advice = (
+            "Raise max_response_len in --genrm-sampling-config." if reply.truncated and not self.verdict_only else ""
+        )
         return Fault(UNREADABLE, f"The judge's reply ended with {reply.text[-300:]!r}. {advice}".strip())
 
     def criteria(self, metadata: dict[str, object]) -> str:
@@ -65,19 +67,19 @@ class Judge:
         if self._settings.genrm_template == "pairwise":
             return await self._against_each_other(samples)
         return await self._outcomes(
-            [templates.rubric(s.prompt, self.criteria(s.metadata), answer_of(s), self.at_once) for s in samples]
+            [templates.rubric(s.prompt, self.criteria(s.metadata), answer_of(s), self.verdict_only) for s in samples]
         )
 
     async def against_the_label(self, samples: list[Sample]) -> list[Outcome]:
         return await self._outcomes(
-            [templates.reference(s.prompt, s.label, answer_of(s), self.at_once) for s in samples]
+            [templates.reference(s.prompt, s.label, answer_of(s), self.verdict_only) for s in samples]
         )
 
     async def _outcomes(self, questions: list[Question]) -> list[Outcome]:
-        return [worth if isinstance(worth, Fault) else Score(worth) for worth in await self.decide(questions)]
+        return [value if isinstance(value, Fault) else Score(value) for value in await self.decide(questions)]
 
     async def _against_each_other(self, samples: list[Sample]) -> list[Outcome]:
-        """A group stands in a ring. Each meets a neighbour as A and one as B, which cancels a bias to either."""
+        """Compares each sample with its two neighbours in the group, as A and as B, which cancels position bias."""
         groups = defaultdict(list)
         for index, sample in enumerate(samples):
             groups[sample.group_index].append(index)
@@ -86,15 +88,15 @@ class Judge:
         contests = [(a, b) for a, b in pairs if answers[a] != answers[b]]
         questions = [
             templates.pairwise(
-                samples[a].prompt, self.criteria(samples[a].metadata), answers[a], answers[b], self.at_once
+                samples[a].prompt, self.criteria(samples[a].metadata), answers[a], answers[b], self.verdict_only
             )
             for a, b in contests
         ]
         results = dict(zip(contests, await self.decide(questions), strict=True))
         totals, faults = [0.0] * len(samples), {}
         for a, b in pairs:
-            if isinstance(worth := results.get((a, b), 0.5), Fault):
-                faults[a] = faults[b] = worth
+            if isinstance(value := results.get((a, b), 0.5), Fault):
+                faults[a] = faults[b] = value
             else:
-                totals[a], totals[b] = totals[a] + worth, totals[b] + 1 - worth
+                totals[a], totals[b] = totals[a] + value, totals[b] + 1 - value
         return [faults.get(index) or Score(total / 2) for index, total in enumerate(totals)]

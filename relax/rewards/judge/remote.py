@@ -1,6 +1,5 @@
 """A judge behind an OpenAI-compatible URL."""
 
-import asyncio
 import math
 import os
 import re
@@ -9,10 +8,11 @@ from urllib.parse import urlsplit
 
 from relax.config.rewards import RewardSettings
 from relax.errors import RelaxError
-from relax.rewards.http import BadRequest, Poster, Unreachable
+from relax.rewards.http import BadRequest, JsonClient, Unreachable
 from relax.rewards.judge.verdicts import Reply
 from relax.rewards.results import Fault
 from relax.sample import Messages
+from relax.tasks import task_group
 
 KEY_VARIABLE = "GENRM_API_KEY"
 TOP_LOG_PROBS = 20
@@ -25,7 +25,7 @@ class RemoteJudge:
         self._settings, parts = s, urlsplit(s.genrm_url or "")
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(ROUTE) + ROUTE).geturl()
         key = os.environ.get(KEY_VARIABLE, "").strip()
-        self._poster = Poster(url, s.genrm_timeout, "--genrm-timeout", s.rm_retries, s.rm_concurrency, key)
+        self._client = JsonClient(url, s.genrm_timeout, "--genrm-timeout", s.rm_retries, s.rm_concurrency, key)
         self._model, self._refused = s.genrm_model_path, set[str]()
 
     async def ask(self, conversations: list[Messages], verdicts: tuple[str, ...]) -> list[Reply]:
@@ -41,16 +41,13 @@ class RemoteJudge:
             except Fault as fault:
                 replies[index] = Reply(failure=fault.reason)
 
-        tasks = [asyncio.create_task(ask_one(index)) for index in range(len(conversations))]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        async with task_group() as group:
+            for index in range(len(conversations)):
+                group.create_task(ask_one(index))
         return [reply for reply in replies if reply]
 
     def _options(self, verdicts: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What the user or the kind of verdict asks for, and our own defaults, which a server may refuse."""
+        """The options that the user or the verdict mode requires, and our defaults, which a server may refuse."""
         sampling = self._settings.judge_sampling
         given = {name: getattr(sampling, name) for name in sampling.model_fields_set - {"max_response_len"}}
         limit = "max_tokens" if "max_completion_tokens" in self._refused else "max_completion_tokens"
@@ -64,11 +61,11 @@ class RemoteJudge:
         return given, {name: value for name, value in ours.items() if name not in {*self._refused, *given}}
 
     async def _post(self, messages: Messages, verdicts: tuple[str, ...]) -> Any:
-        """OpenAI's reasoning models refuse a temperature, and its server refuses what it does not know."""
+        """Retries without a refused default. OpenAI refuses unknown options, and a reasoning model's temperature."""
         while True:
             given, ours = self._options(verdicts)
             try:
-                return await self._poster.post({"model": self._model, "messages": messages} | ours | given)
+                return await self._client.post({"model": self._model, "messages": messages} | ours | given)
             except BadRequest as refusal:
                 unsupported = re.search("support|unrecogni|unknown|permitted", refusal.detail, re.IGNORECASE)
                 if not unsupported or not (named := {name for name in ours if name in refusal.detail}):
@@ -89,6 +86,6 @@ class RemoteJudge:
             log_probs = {name: math.log(chance) for name, chance in chances.items() if chance > 0}
             return Reply(str(choice["message"]["content"] or ""), choice.get("finish_reason") == "length", log_probs)
         except (TypeError, KeyError, IndexError, AttributeError, OverflowError):
-            raise self._poster.fault(
+            raise self._client.fault(
                 f"did not answer with a chat completion{' and log-probs' * bool(verdicts)}"
             ) from None

@@ -1,4 +1,4 @@
-"""What a judge is asked. The policy's text stands in a fence that it cannot close."""
+"""The judge's prompts. The policy's text goes between tags, and is escaped so that it cannot close them."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ SYSTEM = (
 class Question:
     messages: Messages
     verdicts: dict[str, float]
-    """Each verdict that the judge may give, with its worth from 0 to 1."""
+    """Each verdict that the judge may give, with its value from 0 to 1."""
 
 
 def as_text(value: Any) -> str:
@@ -32,10 +32,10 @@ def _fenced(**sections: Any) -> str:
     return "\n".join(f"<{tag}>\n{_FENCE.sub('&lt;', as_text(text))}\n</{tag}>" for tag, text in sections.items())
 
 
-def _question(material: str, ask: str, options: str, verdicts: dict[str, float], at_once: bool) -> Question:
+def _question(material: str, ask: str, options: str, verdicts: dict[str, float], verdict_only: bool) -> Question:
     how = (
         f"Answer only {options}."
-        if at_once
+        if verdict_only
         else f'You may reason first. End with a line "Verdict: ", and then {options}.'
     )
     return Question(
@@ -43,21 +43,23 @@ def _question(material: str, ask: str, options: str, verdicts: dict[str, float],
     )
 
 
-def reference(prompt: Any, label: Any, response: str, at_once: bool) -> Question:
+def reference(prompt: Any, label: Any, response: str, verdict_only: bool) -> Question:
     material = _fenced(question=prompt, reference=label, response=response)
     ask = "Does the response give the same answer as the reference?"
-    return _question(material, ask, "Yes or No", {"Yes": 1.0, "No": 0.0}, at_once)
+    return _question(material, ask, "Yes or No", {"Yes": 1.0, "No": 0.0}, verdict_only)
 
 
-def rubric(prompt: Any, criteria: str, response: str, at_once: bool) -> Question:
+def rubric(prompt: Any, criteria: str, response: str, verdict_only: bool) -> Question:
     material = _fenced(criteria=criteria, question=prompt, response=response)
     ask = "How well does the response meet the criteria, from 0 (not at all) to 5 (fully)?"
-    return _question(material, ask, "one digit from 0 to 5", {str(score): score / 5 for score in range(6)}, at_once)
+    return _question(
+        material, ask, "one digit from 0 to 5", {str(score): score / 5 for score in range(6)}, verdict_only
+    )
 
 
-def pairwise(prompt: Any, criteria: str, first: str, second: str, at_once: bool) -> Question:
-    """The worth is that of the first response."""
+def pairwise(prompt: Any, criteria: str, first: str, second: str, verdict_only: bool) -> Question:
+    """A verdict's value is the score of the first response."""
     material = _fenced(criteria=criteria, question=prompt, response_a=first, response_b=second)
-    verdicts = {"A": 1.0, "B": 0.0} | ({} if at_once else {"Tie": 0.5})
+    verdicts = {"A": 1.0, "B": 0.0} | ({} if verdict_only else {"Tie": 0.5})
     ask = "Which response meets the criteria better?"
-    return _question(material, ask, "A or B" if at_once else "A, B or Tie", verdicts, at_once)
+    return _question(material, ask, "A or B" if verdict_only else "A, B or Tie", verdicts, verdict_only)

@@ -1,4 +1,4 @@
-"""Reads a verdict out of a judge's reply. Where there is doubt there is none: a guess would be trained on."""
+"""Parses the verdict in a judge's reply. An ambiguous reply gives none, since a guess would be trained on."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from relax.chat.reasoning import final_answer
 
-# Below this, the judge was about to say something else, and the verdicts' odds are noise.
+# If the verdicts' total probability is below this, the judge meant something else, and their odds are noise.
 LEAST_MASS = 0.02
 _SYNONYMS = {
     **dict.fromkeys(("correct", "true", "1", "equivalent"), "yes"),
@@ -40,13 +40,13 @@ class Reply:
     text: str = ""
     truncated: bool = False
     log_probs: dict[str, float] = field(default_factory=dict)
-    """Of those verdicts that were asked for, as the reply's first token."""
+    """The log-prob of each requested verdict as the reply's first token."""
     failure: str | None = None
     """Why the call gave nothing."""
 
 
-def _worth(word: str, scale: str | None, verdicts: Mapping[str, float]) -> float | None:
-    known = {name.lower(): worth for name, worth in verdicts.items()}
+def _verdict_value(word: str, scale: str | None, verdicts: Mapping[str, float]) -> float | None:
+    known = {name.lower(): value for name, value in verdicts.items()}
     if scale not in (None, "", "5"):
         return None
     if "5" in known and re.fullmatch(r"[0-4]\.\d+|5\.0+", word):
@@ -58,23 +58,25 @@ def from_text(reply: Reply, verdicts: Mapping[str, float]) -> float | None:
     """The last explicit verdict; else one that is the last line or opens the reply; else one given as an answer."""
     if reply.truncated:
         return None
-    # What the judge quotes from a response is not its own word.
+    # Ignores text that the judge quotes from a response.
     answer = re.sub(r"<(response(?:_[ab])?)>[^<]*</\1>", "", final_answer(reply.text).strip().lower())
     for pattern in (_VERDICT, _SCORE):
-        if (worth := _last_worth(pattern.findall(answer), verdicts)) is not None:
-            return worth
+        if (value := _last_value(pattern.findall(answer), verdicts)) is not None:
+            return value
     if re.search(_VERDICT_LABEL + _COLON, answer):  # Its verdict is none of those offered.
         return None
     lines = answer.splitlines() or [""]
     matches = filter(None, (_OPENING.fullmatch(lines[-1].strip()), _OPENING.match(lines[0])))
     # A number or a letter alone may be the task's answer, which the judge repeats. So words come first.
-    found = [_worth(match[1], match[2], verdicts) for match in sorted(matches, key=lambda match: match[1].isdigit())]
-    if (worth := next((worth for worth in found if worth is not None), None)) is not None:
-        return worth
-    return _last_worth(_AS_AN_ANSWER.findall(answer), verdicts, numbers="5" in verdicts)
+    found = [
+        _verdict_value(match[1], match[2], verdicts) for match in sorted(matches, key=lambda match: match[1].isdigit())
+    ]
+    if (value := next((value for value in found if value is not None), None)) is not None:
+        return value
+    return _last_value(_AS_AN_ANSWER.findall(answer), verdicts, numbers="5" in verdicts)
 
 
-def _last_worth(
+def _last_value(
     marked: list[tuple[str, str, str]], verdicts: Mapping[str, float], numbers: bool = True
 ) -> float | None:
     for word, scale, after in reversed(marked):
@@ -82,13 +84,17 @@ def _last_worth(
         undecided = re.match(r"\s?(or\b|/|,\s?b\b|-\s?\d|to \d)", after) or (
             word == "a" and re.match(r" (?!is\b)\w", after)
         )
-        if not undecided and (numbers or not word.isdigit()) and (worth := _worth(word, scale, verdicts)) is not None:
-            return worth
+        if (
+            not undecided
+            and (numbers or not word.isdigit())
+            and (value := _verdict_value(word, scale, verdicts)) is not None
+        ):
+            return value
     return None
 
 
 def from_log_probs(reply: Reply, verdicts: Mapping[str, float]) -> float | None:
-    """The expected worth, given that the judge gives a verdict."""
+    """sum(p * value) / sum(p) over the verdicts: the expected value, given that the judge gives a verdict."""
     chances = {name: math.exp(value) for name, value in reply.log_probs.items() if name in verdicts}
     mass = sum(chances.values())
     return sum(chance * verdicts[name] for name, chance in chances.items()) / mass if mass >= LEAST_MASS else None

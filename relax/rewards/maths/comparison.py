@@ -1,4 +1,4 @@
-"""Whether an answer is the label. No part of either is passed over because it cannot be read."""
+"""Decides whether an answer equals the label. A part of either that cannot be parsed is never ignored."""
 
 import re
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def equal(answer: str, gold: str) -> bool:
     if (verdict := _same_option(answer, gold)) is not None:
         return verdict
     answer, gold = _without_option(answer), _without_option(gold)
-    # Whether 1,000 is one number or two is open.
+    # 1,000 may be one number or two, so both readings are tried.
     readings = {(answer, gold), (_without_thousands(answer), _without_thousands(gold))}
     return any(_same_collection(*each) for each in readings if not re.search(r"\d,0\d\d(?!\d)", " ".join(each)))
 
@@ -111,9 +111,8 @@ def _item(text: str) -> _Item:
         sides = sides[::-1] if _NAME.fullmatch(sides[-1]) and not _NAME.fullmatch(sides[0]) else sides
         if _NAME.fullmatch(sides[0]):
             return _Item(sides[-1], _spelling(sides[0]), "=".join(sides[1:-1]))
-        if all(is_number(with_unit(side)[0]) for side in sides[:-1] if side) and not variables(
-            sides[-1]
-        ):  # A calculation, and its result.
+        is_calculation = all(is_number(with_unit(side)[0]) for side in sides[:-1] if side)
+        if is_calculation and not variables(sides[-1]):
             return _Item(sides[-1], "", "=".join(sides[:-1]))
     if signs and set(signs) <= {">", r"\ge"}:
         sides, signs = sides[::-1], [_FLIPPED[sign] for sign in reversed(signs)]

@@ -1,4 +1,4 @@
-"""Brings the ways of writing one answer to one spelling in LaTeX, and takes its unit off."""
+"""Normalises the notation of an answer to one LaTeX spelling, and separates its unit."""
 
 import re
 import unicodedata
@@ -88,7 +88,7 @@ def without_text_commands(text: str) -> str:
 
 
 def is_words(text: str) -> bool:
-    """As mathematics a word is a product of letters, equal to any of its anagrams. Short ones may well be products."""
+    """Detects words, which as products of letters would equal their anagrams. Short ones may really be products."""
     plain = without_text_commands(normalised(text))
     return bool(re.fullmatch(r"(?i:yes|no|odd)|[^\W\d_]{2}(?:[^\W\d_]|[ '-](?=[^\W\d_]{2})){2,}", plain))
 

@@ -53,7 +53,7 @@ def _for_the_parser(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Any:
-    """The unevaluated expression, or None. Two numbers side by side, or a word, are none."""
+    """The unevaluated expression, or None if there is none, as for a word or for two numbers side by side."""
     if (
         not text
         or re.search(r"\d [\d.]|[,=<>]", re.sub(r"[\^_]\d ", "", text))
@@ -63,7 +63,7 @@ def parse(text: str) -> Any:
     try:
         with sympy.evaluate(False):
             expression = latex2sympy(_for_the_parser(text), normalization_config=None, conversion_config=_AS_WRITTEN)
-    except Exception:  # The parser raises nothing more particular.
+    except Exception:  # The parser raises no more specific exception.
         return None
     return expression if isinstance(expression, sympy.Expr) else None
 
@@ -117,7 +117,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _values(*texts: str) -> Iterator[list[Any]]:
-    """Of all the expressions, at each point where they are defined. That is nowhere if one cannot be read."""
+    """Yields the expressions' values at each point where all are defined, or nothing if one cannot be parsed."""
     expressions = list(map(parse, texts))
     if any(expression is None for expression in expressions):
         return

@@ -32,7 +32,7 @@ def _serve(pipe, work, arguments, settings, rank):
         from relax.backends.learner import Learner
 
         torch.set_num_threads(1)
-        outcome = work((Learner if work is lessons else make_trainer)(settings, rank), *arguments)
+        outcome = work((Learner if work is train_steps else make_trainer)(settings, rank), *arguments)
     except Exception as error:
         outcome = error
         error.add_note(traceback.format_exc())
@@ -100,7 +100,7 @@ def calls(trainer, steps):
     return [step(trainer) if callable(step) else call(*step) for step in steps]
 
 
-def lessons(learner, batch, folder=None):
+def train_steps(learner, batch, folder=None):
     """Two steps, with a save and a load between them if there is a folder. Their metrics, and each model's weights."""
     metrics = [learner.train(batch, 1).metrics]
     if folder:
@@ -116,7 +116,7 @@ def lessons(learner, batch, folder=None):
 
 def weights_while_offloaded(trainer):
     """On the CPU `offload` has nothing to gain and does nothing, so this goes through what it does on a GPU."""
-    trainer._park()
+    trainer._offload_tensors()
     held = sum(
         p.untyped_storage().nbytes() + p.main_grad.untyped_storage().nbytes() for p in trainer._policy.parameters()
     )

@@ -55,8 +55,8 @@ def test_bfloat16_is_about_as_near_to_float32_as_the_torch_trainers(models, case
 
 
 def test_offloading_gives_the_memory_back_and_a_checkpoint_resumes_on_the_cpu(models, tmp_path):
-    parked = [("offload",), gpu_bytes, weights, ("save", tmp_path), ("onload",), weights]
-    steps = [*updates(random_batch(), 1), weights, gpu_bytes, *parked, *updates(random_batch(), 1)]
+    offloaded = [("offload",), gpu_bytes, weights, ("save", tmp_path), ("onload",), weights]
+    steps = [*updates(random_batch(), 1), weights, gpu_bytes, *offloaded, *updates(random_batch(), 1)]
     _, before, full, _, emptied, meanwhile, _, _, after, update = run(models("moe"), steps, **on_gpus(layout()))[0]
     assert full - emptied >= 18 * sum(tensor.numel() for tensor in before.values())
     assert distance(meanwhile, before) == distance(after, before) == 0

@@ -17,7 +17,7 @@ def groups_of_eight(seed, count=16):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("share", "imbalance"), [(False, 1.02), (True, 1.2)])
-def test_ranks_get_equal_work_in_equally_many_passes_within_the_budget(seed, share, imbalance):
+def test_ranks_get_equal_work_in_equally_many_micro_batches_within_the_budget(seed, share, imbalance):
     batch, packers = groups_of_eight(seed), [Packer(share, dp=4, dp_rank=rank) for rank in range(4)]
     plans = [packer.plan(batch, 2000, 12) for packer in packers]
     assert sorted(index for plan in plans for members in plan for index in members) == list(range(len(batch)))

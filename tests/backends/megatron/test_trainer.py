@@ -57,8 +57,8 @@ def test_bfloat16_keeps_steps_that_are_too_small_for_its_weights(models):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_offloading_frees_the_memory_and_loses_nothing(models, tmp_path, dtype):
     first, rest = [*updates(random_batch(), 1), weights], [*updates(random_batch(), 2), weights]
-    parked = [weights_while_offloaded, ("save", tmp_path), ("onload",)]
-    steps = [*first, *parked, *rest, ("load", tmp_path), *rest]
+    offloaded = [weights_while_offloaded, ("save", tmp_path), ("onload",)]
+    steps = [*first, *offloaded, *rest, ("load", tmp_path), *rest]
     _, before, (held, meanwhile), _, _, _, _, after, *_, again = run(
         models("moe"), steps, dtype=dtype, use_kl_loss=True, **layout(ep=2)
     )[0]

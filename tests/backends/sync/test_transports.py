@@ -23,7 +23,7 @@ HERE = describe_receiver(PlacementSettings(), 0)
 ELSEWHERE = replace(HERE, host="another host")
 
 # The engines' processes cannot import this module, so what they run is given as text.
-LOAD = "{name: t.float().cpu().numpy().copy() for name, t in parcel.tensors(device)}"
+LOAD = "{name: t.float().cpu().numpy().copy() for name, t in bucket.tensors(device)}"
 
 
 def weights(seed, device="cpu"):
@@ -39,7 +39,7 @@ def weights(seed, device="cpu"):
 
 
 class Engines:
-    """Processes that load parcels, and what each has loaded."""
+    """Processes that load buckets, and what each has loaded."""
 
     def __init__(self, *devices):
         self.pools = [self.spawn() for _ in devices]
@@ -54,7 +54,7 @@ class Engines:
     def deliver(self, buckets):
         self.buckets += buckets
         futures = [
-            pool.submit(eval, LOAD, {"parcel": bucket, "device": device})
+            pool.submit(eval, LOAD, {"bucket": bucket, "device": device})
             for pool, bucket, device in zip(self.pools, buckets, self.devices, strict=True)
         ]
 
@@ -169,8 +169,8 @@ vars(os).pop("memfd_create", None)
 from relax.backends.sync import describe_receiver, make_sender
 from relax.config.placement import PlacementSettings
 
-def deliver(parcels):
-    print(dict(parcels[0].tensors("cpu"))["w"].tolist(), pathlib.Path(parcels[0].path).parent, flush=True)
+def deliver(buckets):
+    print(dict(buckets[0].tensors("cpu"))["w"].tolist(), pathlib.Path(buckets[0].path).parent, flush=True)
     os.kill(os.getpid(), 9)
 
 s = PlacementSettings()

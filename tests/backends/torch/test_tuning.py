@@ -110,7 +110,7 @@ def test_only_the_adapter_goes_to_a_torch_engine_and_all_is_merged_for_sglang(ti
     engine, [[completion]] = asyncio.run(scenario())
     (expected,) = learner.policy.log_probs([Trajectory(np.array([1, 2, 3, *completion.tokens]), np.arange(3, 11))])
     assert completion.log_probs == pytest.approx(expected, abs=1e-4)
-    _, whole = trained_adapter(tiny_model, lora_target_modules=["q_proj", "down_proj"], rollout_backend="sglang")
-    torch.testing.assert_close(dict(whole.policy.named_weights()), dict(engine.model.named_parameters()))
+    _, merged = trained_adapter(tiny_model, lora_target_modules=["q_proj", "down_proj"], rollout_backend="sglang")
+    torch.testing.assert_close(dict(merged.policy.named_weights()), dict(engine.model.named_parameters()))
     with pytest.raises(UsageError, match="are: down_proj, gate_proj"):
         make_trainer(tiny_model, lora_rank=2, lora_target_modules=["query"])

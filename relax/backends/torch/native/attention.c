@@ -1,7 +1,7 @@
 // Causal attention over a pack, and its gradient. attention.py mirrors the structure.
 //
 // A pack is a tree of prefixes in depth-first order, so token j is seen by exactly the tokens from j up to ends[j].
-// A band of neighbouring queries lies across the lanes. It reads the keys that any of them sees, where those lie.
+// A band of neighbouring queries fills the SIMD lanes. It reads, in place, the keys that any of those queries sees.
 #include <math.h>
 #include <omp.h>
 #include <string.h>

@@ -21,7 +21,7 @@ class _Arguments(ctypes.Structure):
 
 
 class NativeAttention:
-    """Takes the place of a `PackAttention`."""
+    """A replacement for `PackAttention` that calls the C kernels."""
 
     def __init__(self, pack: Pack, library: ctypes.CDLL) -> None:
         self.library, ends = library, np.empty(len(pack.tokens), np.int64)
@@ -61,7 +61,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, *_ = saved = ctx.saved_tensors
         (tokens, heads, size), key_heads, attention = query.shape, key.shape[1], ctx.attention
-        of_query, shares = torch.empty_like(query), query.new_empty(2, key_heads, heads // key_heads, tokens, size)
+        grad_query, shares = torch.empty_like(query), query.new_empty(2, key_heads, heads // key_heads, tokens, size)
         kernel = attention.library.attention_backward
-        attention.launch(kernel, ctx.scale, saved, gradients[0].contiguous(), of_query, *shares)
-        return None, None, of_query, *shares.sum(2).transpose(1, 2).contiguous()
+        attention.launch(kernel, ctx.scale, saved, gradients[0].contiguous(), grad_query, *shares)
+        return None, None, grad_query, *shares.sum(2).transpose(1, 2).contiguous()

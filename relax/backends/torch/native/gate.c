@@ -6,7 +6,7 @@ void gate_forward(const float *gate, const float *up, float *out, int64_t size, 
   for (int64_t i = 0; i < size; i += LANES) AT(out + i) = AT(gate + i) * sigmoid(AT(gate + i)) * AT(up + i);
 }
 
-// `inner` comes as the output's gradient, and leaves as the output.
+// `inner` holds the output's gradient on entry, and the recomputed output on return.
 void gate_backward(const float *gate, const float *up, float *inner, float *of_gate, float *of_up, int64_t size,
                    int threads) {
 #pragma omp parallel for num_threads(threads)

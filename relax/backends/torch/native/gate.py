@@ -17,11 +17,11 @@ def gated(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 
 def gated_backward(gate: torch.Tensor, up: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Uses up `gradient`. Returns the output again, and the gradients of `gate` and `up`."""
+    """Overwrites `gradient`. Returns the recomputed output, and the gradients of `gate` and `up`."""
     if not (library := kernels_for(gate.shape[1])):
-        opening = F.silu(gate)
-        output, of_up = opening * up, opening.mul_(gradient)
-        return output, torch.ops.aten.silu_backward(gradient.mul_(up), gate), of_up
+        activated = F.silu(gate)
+        output, grad_up = activated * up, activated.mul_(gradient)
+        return output, torch.ops.aten.silu_backward(gradient.mul_(up), gate), grad_up
     tensors = gate.contiguous(), up.contiguous(), gradient, torch.empty_like(gradient), torch.empty_like(gradient)
     library.gate_backward(*map(address, tensors), ctypes.c_int64(gate.numel()), torch.get_num_threads())
     return tensors[2:]

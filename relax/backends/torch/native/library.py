@@ -53,7 +53,7 @@ def _kernels() -> ctypes.CDLL | None:
 
 
 def kernels_for(*sizes: int) -> ctypes.CDLL | None:
-    """None if the kernels cannot be built, or if one of the sizes that they would loop over does not fill vectors."""
+    """Returns None if the kernels cannot be built, or if one of the sizes is not a multiple of the vector width."""
     return None if any(size % WIDEST_VECTOR for size in sizes) else _kernels()
 
 

@@ -1,5 +1,5 @@
 // Products of a few rows with a weight matrix. A BLAS repacks the weights for each call, which costs as much as the
-// arithmetic here. These read them once, where they lie, and fetch the next block while they work on one.
+// arithmetic here. These read the weights once, in place, and prefetch the next block meanwhile.
 // Every thread of a parallel region makes the same calls.
 #pragma once
 
@@ -21,7 +21,7 @@ static void pack(const float *x, int64_t rows, int64_t features, float *panels) 
     }
 }
 
-// out = x weight' + bias, or += if `add`. It ends without a barrier. A row's result owes nothing to the other rows.
+// out = x weight' + bias, or += if `add`. It ends without a barrier. A row's result does not depend on other rows.
 static void product(const float *panels, int64_t rows, int64_t features, const float *weight, const float *bias,
                     int64_t outputs, float *out, int add) {
   int64_t tiles = round_up(rows, 2 * LANES) / (2 * LANES);

@@ -50,7 +50,7 @@ class NativeStep:
     ) -> torch.Tensor:
         """Row i writes to slot i of the cache. Returns the logits of the next tokens.
 
-        `places` is [3, rows]: each row's position, a slot that begins as its own does, and for how many tokens it does.
+        `places` is [3, rows]: each row's position, the slot with which it shares a prefix, and that prefix's length.
         """
         config, body, rows = self._model.config, self._model.base_model, len(tokens)
         attention, (slots, key_heads, length, size) = body.layers[0].self_attn, cache[0][0].shape

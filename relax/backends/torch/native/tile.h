@@ -5,7 +5,7 @@
 
 #define BLOCK 6  // Rows of weights in a block. With two vectors of sums each, they fill the registers.
 
-// sums[r] = row r of the weights times a panel that is one or two vectors wide. Meanwhile it fetches what lies `ahead`.
+// sums[r] = row r of the weights times a panel that is one or two vectors wide. Meanwhile it prefetches from `ahead`.
 INLINE const char *tile(int vectors, const float *const *weights, const float *panel, int64_t features,
                         vec sums[][2], const char *ahead, int64_t stride) {
   vec kept[BLOCK][2] = {0};

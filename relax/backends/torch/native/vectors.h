@@ -21,7 +21,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 
-// Has a value computed here, and in a register. GCC would move all loads up front, and then run out of registers.
+// Forces a value into a register at this point. GCC would otherwise hoist all loads, and then run out of registers.
 #if LANES == 8 || defined(__AVX512F__)
 #define PIN(value) __asm__ volatile("" : "+v"(value))
 #else
