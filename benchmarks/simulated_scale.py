@@ -6,11 +6,10 @@ Example: .venv/bin/python -m benchmarks.simulated_scale
 """
 
 import asyncio
-import contextlib
 import logging
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -26,15 +25,15 @@ from relax.config.settings import Settings
 from relax.jobs.connection import connect
 from relax.process import prepare_process
 from relax.record import Recorder
-from relax.rollout.scheduler import RolloutScheduler
-from relax.rollout.sources import Sources
-from relax.runtime.ray.placement import KEEP_FREED_MEMORY
-from relax.runtime.ray.router import Roster
-from relax.runtime.ray.serving import Fronts
+from relax.runtime.ray.placement import KEEP_FREED_MEMORY, Placement
+from relax.runtime.ray.registry import Member, Registry
+from relax.runtime.ray.router import generate
 from relax.sample import Batch, Sample, TrainResult
 from relax.tasks import in_background
-from relax.training.loop import Loop
-from relax.training.step_logger import StepLogger
+from relax.training import wiring
+from relax.training.layout import plan_layout
+from relax.training.plan import Plan
+from relax.training.stopping import Stop
 from relax.training.task import Task
 
 GROUP = 8
@@ -55,77 +54,93 @@ class Simulated:
         )
 
 
+class SimulatedRuntime:
+    """It stands in for the trainer group, the engine pool and the reward models at once."""
+
+    dtype, sessions = "float32", None
+
+    def __init__(self, app: Any, actor: Any, engines: int) -> None:
+        registry = Registry()
+        registry.members = {str(n): Member(str(n), n, Placement("", ""), actor) for n in range(engines)}
+        self.trainers = self
+        self.engines = SimpleNamespace(
+            generate=partial(generate, app.call, registry),
+            prepare_for_training=nothing,
+            update_weights=self._note_the_step,
+            peak_memory_gb=None,
+        )
+        self.reward_models = SimpleNamespace(call=None, peak_memory_gb=nothing)
+        self.start, self._actor = nothing, actor
+        self.ends: list[float] = []
+        self.memory: dict[int, float] = {}
+
+    async def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
+        return await self._actor.train.remote(ray.put(batch), step, kl_scale)
+
+    async def assess(self, batch: Batch) -> dict[str, float]:
+        return {}
+
+    async def save(self, folder: Path) -> None:
+        pass
+
+    async def _note_the_step(self, version: int) -> None:
+        self.ends.append(time.perf_counter())
+        if version % 100 == 0:
+            self.memory[version] = own_memory_mb()
+
+
 async def score(samples: list[Sample]) -> None:
     for sample in samples:
         sample.reward = sample.index % 3
 
 
-async def nothing(*_: Any) -> dict[str, float]:
+async def nothing() -> dict[str, float]:
     return {}
 
 
 def own_memory_mb() -> float:
-    """Of the controller and the Serve replicas, without the object store."""
+    """Of the controller and the router, without the object store."""
     here = psutil.Process()
     replicas = [child for child in here.children(recursive=True) if "ServeReplica" in "".join(child.cmdline())]
     return sum(process.memory_info().rss - process.memory_info().shared for process in (here, *replicas)) / 1e6
 
 
 async def run(
-    fronts: Fronts, actor: Any, engines: int, samples: int, tokens: int, steps: int
+    app: Any, actor: Any, engines: int, samples: int, tokens: int, steps: int
 ) -> tuple[float, dict[int, float]]:
     """The median seconds of a step, and the memory at every hundredth."""
     sizes = {"rollout_batch_size": samples // GROUP, "rollout_max_response_len": tokens, "num_rollout": steps}
-    settings = Settings(
-        hf_checkpoint=MODEL, prompt_data=str(WORKLOADS["short"][0]), n_samples_per_prompt=GROUP, **sizes
-    )
-    await fronts.call(
-        "rollout", "exchange", Roster(time.time_ns(), {f"{time.time()}-{n}": actor for n in range(engines)})
-    )
-    task, ends, memory = Task.of(settings), [], {}
-
-    @contextlib.asynccontextmanager
-    async def publishing(version: int, times: dict[str, float]) -> AsyncIterator[None]:
-        yield
-        ends.append(time.perf_counter())
-        if version % 100 == 0:
-            memory[version] = own_memory_mb()
-
-    async def train(batch: Batch, step: int, kl_scale: float) -> TrainResult:
-        return await fronts.call("trainer", "train", [actor], [ray.put(batch)], step, kl_scale)
-
-    episodes = task.training_episodes(fronts.generate)
+    runtime: Any = SimulatedRuntime(app, actor, engines)
     with tempfile.TemporaryDirectory() as folder, Recorder(folder) as recorder:
-        parts: list[Any] = [
-            SimpleNamespace(settings=settings, held_out={}),
-            Sources(settings, RolloutScheduler(settings, task.training_prompts(), episodes, score), None),
-            SimpleNamespace(train=train),
-            SimpleNamespace(publishing=publishing),
-            SimpleNamespace(peak_memory=nothing),
-            SimpleNamespace(begin=nothing, finish=nothing, trainer_free=nothing),
-            StepLogger(settings, recorder, 0, "float32"),
-        ]
-        await Loop(*parts, nothing, asyncio.Event()).run()
-    return median(np.diff(ends)), memory
+        settings = Settings(
+            hf_checkpoint=MODEL, prompt_data=str(WORKLOADS["short"][0]), n_samples_per_prompt=GROUP, **sizes
+        )
+        task = Task.of(settings)
+        plan = Plan(
+            settings, task, task.training_prompts(), {}, Path(folder), plan_layout(settings, 0), [], lambda _: score
+        )
+        await wiring.train(plan, runtime, None, recorder, Stop())
+    return median(np.diff(runtime.ends)), runtime.memory
 
 
-async def measure(fronts: Fronts) -> None:
-    await in_background(fronts.deploy)
-    fronts.ready.set()
+async def measure(app: Any) -> None:
+    await in_background(app.deploy, "")
     actor, rows = Simulated.remote(), []
-    _, memory = await run(fronts, actor, 4, 32, 64, 1000)
+    _, memory = await run(app, actor, 4, 32, 64, 1000)
     for engines, samples in ((64, 1024), (128, 2048), (256, 4096)):
-        seconds, _ = await run(fronts, actor, engines, samples, 8000, 12)
+        seconds, _ = await run(app, actor, engines, samples, 8000, 12)
         rows.append([str(engines), f"{samples:,}", f"{seconds:.2f}", f"{seconds / samples * 1e3:.2f}"])
     print_table(["Simulated engines", "Samples of 8,000 tokens", "Overhead s a step", "ms a sample"], rows)
     print_table(
         ["After small steps", *map(str, memory)],
-        [["Controller and fronts, MB", *(f"{m:.0f}" for m in memory.values())]],
+        [["Controller and router, MB", *(f"{m:.0f}" for m in memory.values())]],
     )
 
 
 if __name__ == "__main__":
     prepare_process()
     logging.getLogger("relax").setLevel(logging.WARNING)
-    with connect("local") as connection, tempfile.TemporaryDirectory() as scratch:
-        asyncio.run(measure(Fronts(connection, Path(scratch))))
+    with connect("local", serve=True):
+        from relax.runtime.ray.serving import ServeApp
+
+        asyncio.run(measure(ServeApp(private=True)))

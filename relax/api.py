@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import logging
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ from relax.config.registry import Algorithm
 from relax.errors import RelaxError
 from relax.importing import forget_files, named
 from relax.masking import masked
-from relax.process import logging_to_stderr, masked_streams
+from relax.process import log_to_stderr, masked_streams
 from relax.record import Run
 from relax.runtime.job import run_training
 from relax.training.stopping import Interrupted
@@ -30,11 +31,12 @@ def train(config: str | os.PathLike[str] | None = None, /, *, reward: Any = None
     `datasets.Dataset`, and code as the function or class itself. `reward` is a function or a built-in reward's name,
     a list of those to add up, or a dict of them with weights.
     """
+    if not logging.getLogger("relax").handlers:
+        log_to_stderr()
     forget_files()
     with contextlib.ExitStack() as stack:
         stack.callback(gc.collect)  # The models are in reference cycles, and a notebook needs their memory back.
         stack.enter_context(masked_streams())
-        stack.enter_context(logging_to_stderr())
 
         def name_of(value: Any, name: str) -> str:
             return stack.enter_context(named(value, name))

@@ -24,31 +24,16 @@ class _Stderr:
         sys.stderr.flush()
 
 
-def _log_to_stderr() -> None:
+def log_to_stderr() -> None:
+    """Sends the messages of the `relax` loggers to stderr, as plain lines."""
     logger = logging.getLogger("relax")
     logger.handlers, logger.propagate = [logging.StreamHandler(_Stderr())], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logger.level or logging.INFO)
 
 
 def prepare_process() -> None:
-    """For a process of our own. Sends the messages of the `relax` loggers to stderr, as plain lines."""
-    _log_to_stderr()
+    log_to_stderr()
     collect_less_often()
-
-
-@contextlib.contextmanager
-def logging_to_stderr() -> Iterator[None]:
-    """For a call from the user's program. If that has given the `relax` logger a handler or a level, it keeps them."""
-    logger = logging.getLogger("relax")
-    handlers, propagate, level = logger.handlers, logger.propagate, logger.level
-    if not handlers:
-        _log_to_stderr()
-        logger.setLevel(level or logging.INFO)
-    try:
-        yield
-    finally:
-        logger.handlers, logger.propagate = handlers, propagate
-        logger.setLevel(level)
 
 
 @contextlib.contextmanager

@@ -12,23 +12,28 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def in_background(function: Callable[..., T], *arguments: Any) -> T:
-    """Like `asyncio.to_thread`, but Ctrl-C does not wait for the function to return."""
+def start_thread(function: Callable[[], T]) -> Future[T]:
+    """On a daemon thread, so that a call that hangs cannot keep the process alive."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            future.set_result(function(*arguments))
+            future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
+
+
+async def in_background(function: Callable[..., T], *arguments: Any) -> T:
+    """Like `asyncio.to_thread`, but Ctrl-C does not wait for the function to return."""
+    return await asyncio.wrap_future(start_thread(partial(function, *arguments)))
 
 
 async def race(interruption: Awaitable[Any], work: Awaitable[T]) -> T:
-    """The result of `work`, unless `interruption`, which ends only by raising, does so first."""
+    """The result or the error of whichever ends first, and of `work` if both have. The other is cancelled."""
     tasks = [asyncio.ensure_future(work), asyncio.ensure_future(interruption)]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

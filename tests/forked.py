@@ -17,6 +17,7 @@ _context.set_forkserver_preload(
 def as_in_a_terminal():
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # So do those under nohup.
 
 
 def _main(words, folder, environment, outputs):

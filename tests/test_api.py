@@ -4,7 +4,6 @@ import asyncio
 import cProfile
 import inspect
 import json
-import logging
 import os
 import pstats
 import re
@@ -166,8 +165,7 @@ def test_a_config_file_and_code_of_other_kinds(small, tmp_path):
 
 def test_an_edited_file_is_read_again_and_the_process_is_left_as_it_was(small, tmp_path):
     def state():
-        logger = logging.getLogger("relax")
-        return torch.get_num_threads(), sys.stdout, sys.stderr, logger.handlers[:], signal.getsignal(signal.SIGTERM)
+        return torch.get_num_threads(), sys.stdout, sys.stderr, signal.getsignal(signal.SIGTERM)
 
     before, means = state(), []
     for value in (1, 22):

@@ -14,7 +14,11 @@ from relax.config.files import read_settings_file
 from relax.config.flags import Parser, parse_settings
 from relax.config.settings import Settings
 from relax.errors import UsageError
+from relax.preflight.checks import check_evaluation
 from relax.record.layout import SETTINGS
+from relax.rollout.evaluation import describe
+from relax.runtime.local import LocalRuntime
+from relax.training.wiring import evaluator
 
 logger = logging.getLogger(__name__)
 
@@ -96,8 +100,6 @@ def eval(argv: list[str]) -> int:
             settings = settings.replace(algorithm="grpo")
         metrics = asyncio.run(_score(settings))
 
-    from relax.rollout.evaluation import describe
-
     for name in settings.eval_prompt_data:
         logger.info("%s: %s", name, describe(name, metrics))
     print(json.dumps(metrics))
@@ -105,10 +107,6 @@ def eval(argv: list[str]) -> int:
 
 
 async def _score(settings: Settings) -> dict[str, float]:
-    from relax.preflight.checks import check_evaluation
-    from relax.runtime.local import LocalRuntime
-    from relax.training.wiring import evaluator
-
     task, sets, layout = check_evaluation(settings)
     runtime = LocalRuntime(task.settings, layout)
     async with runtime.opened():

@@ -1,7 +1,5 @@
 """`relax train` and `relax check`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import itertools
@@ -10,7 +8,6 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from relax.algorithms.parts import TABLES
 from relax.backends.models import model_folder
@@ -18,11 +15,16 @@ from relax.config.flags import Parser, parse_settings
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.importing import is_path
+from relax.preflight.checks import preflight
+from relax.preflight.environment import environment_report
 from relax.preflight.script import CAPTURE_VARIABLE, is_script, read_script
+from relax.preflight.stand_ins import StandInTask, shipped_config, stand_in_task
 from relax.process import use_transformers_without_torch
-
-if TYPE_CHECKING:
-    from relax.training.plan import Plan
+from relax.record import Run
+from relax.rollout.evaluation import describe
+from relax.runtime.job import run_training
+from relax.training.plan import Plan, format_report
+from relax.training.task import NoModel
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +77,6 @@ def checked_job(
     with contextlib.chdir(submission.folder) if submission else contextlib.nullcontext():
         settings = read_settings(words, parser)
 
-        from relax.preflight.checks import preflight
-        from relax.preflight.stand_ins import shipped_config, stand_in_task
-        from relax.training.task import NoModel
-
         if submission and not model_config:
             model_config = shipped_config(settings, submission.shapes, typed)
         stand_ins = stand_in_task(settings, model_config, typed) if model_config else None
@@ -121,8 +119,6 @@ def _may_need_torch(s: Settings) -> bool:
 
 def run_and_report(settings: Settings) -> Path | None:
     """Prints the held-out results. Returns the folder of --save-hf."""
-    from relax.runtime.job import run_training
-
     plan, exported = run_training(settings)
     if plan.held_out and plan.run_dir.exists():
         _print_held_out(plan.run_dir, list(plan.held_out))
@@ -130,9 +126,6 @@ def run_and_report(settings: Settings) -> Path | None:
 
 
 def _print_held_out(run_dir: Path, names: list[str]) -> None:
-    from relax.record import Run
-    from relax.rollout.evaluation import describe
-
     rows = Run.open(run_dir).steps()
     for name in names:
         evaluated = [row for row in rows if f"eval.{name}.prompts" in row]
@@ -151,16 +144,11 @@ def check(argv: list[str]) -> int:
         usage=JOB_USAGE,
     )
     if not argv:
-        from relax.preflight.environment import environment_report
-
         for heading, text in environment_report():
             print(f"{heading:14} {text}", flush=True)
         return 0
     options, words = take_own_options(argv, parser)
     with checked_job(words, parser, options.model_config) as plan:
-        from relax.preflight.stand_ins import StandInTask
-        from relax.training.plan import format_report
-
         checkpoint = None if isinstance(plan.task, StandInTask) else plan.checkpoint_to_resume()
         print(format_report(plan.report + ([("Resuming", str(checkpoint.folder))] if checkpoint else [])))
     return 0

@@ -1,6 +1,7 @@
 """Settings from a command line and the YAML file that it names."""
 
 import argparse
+import contextlib
 import json
 import textwrap
 import types
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from relax.config.files import read_settings_file
-from relax.config.foreign import ALIASES, INSTEAD, NOT_NEEDED, SLIME_DEFAULTS, SLIME_DEFAULTS_FLAG
+from relax.config.foreign import ALIASES, INSTEAD, MUST_BE_OFF, NOT_NEEDED, SLIME_DEFAULTS, SLIME_DEFAULTS_FLAG
 from relax.config.rewards import REWARD_CHOICE
 from relax.config.section import MaybePath, Section, Words, explain, flag
 from relax.config.settings import Settings
@@ -120,6 +121,14 @@ def _refuse(name: str, spell: Callable[[str], str], place: str, model: type[Sect
     raise UsageError(f"{place}there is no setting {spell(name)}.{suggestion(spell(name), known)}")
 
 
+def _refuse_unless_off(name: str, value: Any, place: str) -> None:
+    allowed, why = MUST_BE_OFF.get(name, ((), ""))
+    with contextlib.suppress(TypeError, ValueError):
+        value = float(value)
+    if allowed and value not in allowed:
+        raise UsageError(f"{place}{flag(name)} {value} is not supported: {why}. Set it to {allowed[0]}.")
+
+
 def _has_gpus(resource: Any) -> bool:
     roles = resource.values() if isinstance(resource, dict) else ()
     return any(isinstance(role, list) and len(role) == 2 and role[1] for role in roles)
@@ -175,6 +184,9 @@ def parse_settings(
     if not (config or base or entries) and _has_gpus(flags.get("resource")):
         values |= {"train_backend": "megatron", "rollout_backend": "sglang"}
     entries = read_settings_file(Path(config)) if config else entries or {}
+    for name in MUST_BE_OFF.keys() & vars(arguments):
+        _refuse_unless_off(name, getattr(arguments, name), "")
+        entries = {key: entry for key, entry in entries.items() if key != name}
     arguments.not_needed = [flag(name) for name in NOT_NEEDED if name in arguments or name in entries]
     return _merged(model, values, entries, flags, server), arguments
 
@@ -193,7 +205,7 @@ def _sorted(entries: Entries, model: type[Section]) -> tuple[dict[str, Any], dic
         if name in model.model_fields:
             values[name], places[name] = value, f"{place}: {key}"
         elif name in NOT_NEEDED or name in Settings.model_fields:
-            continue
+            _refuse_unless_off(name, value, f"{place}: ")
         elif not name.startswith("sglang_"):
             _refuse(name, str, f"{place}: ", Settings)
         elif value is not False:

@@ -5,14 +5,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from relax.config.megatron_fixed import FixedMegatronSettings
 from relax.config.megatron_shape import ShapeSettings
 from relax.config.section import Words
 
 Recomputable = Literal["core_attn", "layernorm", "mlp", "moe", "moe_act"]
 
 
-class MegatronSettings(ShapeSettings, FixedMegatronSettings):
+class MegatronSettings(ShapeSettings):
     """Megatron"""
 
     tensor_model_parallel_size: PositiveInt = 1

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from relax.config.chatllama import converted
 from relax.config.files import located, read_settings_file
 from relax.config.flags import Entries
 from relax.errors import UsageError
@@ -21,8 +22,6 @@ class Pipeline:
 def read_pipeline(path: Path) -> Pipeline:
     entries = read_settings_file(path)
     if any(name.endswith("_config") and name.startswith(("actor", "trainer", "reward", "critic")) for name in entries):
-        from relax.config.chatllama import converted
-
         stages, left_out = converted(entries, path)
         return Pipeline(stages, left_out)
     shared = {name: entry for name, entry in entries.items() if name not in ALGORITHMS}

@@ -6,7 +6,7 @@ import re
 from pydantic.fields import FieldInfo
 
 from relax.config.flags import choices, sections
-from relax.config.foreign import INSTEAD, NOT_NEEDED
+from relax.config.foreign import INSTEAD, MUST_BE_OFF, NOT_NEEDED
 from relax.config.section import flag
 from relax.config.settings import Settings
 
@@ -39,7 +39,10 @@ def reference() -> str:
         parts.append(f"## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|\n{rows}")
     parts += [
         "## Flags of other systems",
-        _prose(f"Accepted, with no effect: {', '.join(map(flag, NOT_NEEDED))}."),
+        _prose(
+            f"Accepted, with no effect: {', '.join(flag(name) for name in sorted(NOT_NEEDED.keys() - MUST_BE_OFF))}."
+        ),
+        _prose(f"Accepted only when they are off: {', '.join(map(flag, MUST_BE_OFF))}."),
         "Any other flag that Relax lacks is refused by name.",
         "| Instead of | Use |\n|---|---|\n" + "\n".join(_prose_row(name, use) for name, use in INSTEAD.items()),
     ]

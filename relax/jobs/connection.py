@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import importlib
 import logging
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from relax.errors import RelaxError, UsageError
@@ -22,27 +23,39 @@ class Connection:
 
 
 @contextlib.contextmanager
-def connect(
-    address: str | None, *, num_gpus: int | None = None, meanwhile: Callable[[], object] | None = None
-) -> Iterator[Connection]:
+def connect(address: str | None, *, num_gpus: int | None = None, serve: bool = False) -> Iterator[Connection]:
     """Joins the cluster at `address` or RAY_ADDRESS, which Ray sets inside its jobs.
 
-    With neither, or with "local", starts a private cluster that has `num_gpus` logical GPUs (None: those detected),
-    and calls `meanwhile` while it starts.
+    With neither, or with "local", starts a private cluster that has `num_gpus` logical GPUs (None: those detected).
+    `serve` imports Ray Serve, which takes seconds, while the cluster starts.
     """
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with contextlib.ExitStack() as stack:
         stack.enter_context(processes.variables(without_proxy()))
         if address == "local":
-            address = stack.enter_context(private.private_cluster(num_gpus, meanwhile))
+            address = stack.enter_context(private.private_cluster(num_gpus, _import_serve if serve else None))
             connection = Connection(auth.find_token(), private=True)
         else:
             address, token = stack.enter_context(_existing_cluster(address))
             connection = Connection(token, private=False)
+        if serve:
+            _import_serve()
         # A submitted job has a runtime env already, and any key of ours could clash with it.
         stack.enter_context(_driver(address, private.RUNTIME_ENV if connection.private else {}))
         stack.enter_context(processes.variables(ownership.owner_environment()))
         yield connection
+
+
+def _import_serve() -> None:
+    """Makes handles poll Serve on the caller's event loop, and so stop with it. Their own thread would outlive Ray."""
+    with processes.variables({"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}):
+        importlib.import_module("ray.serve")
+    logging.getLogger("ray.serve").addFilter(_is_serve_error)
+
+
+def _is_serve_error(record: logging.LogRecord) -> bool:
+    """Serve also reports as an error that a poll has stopped with its event loop."""
+    return record.levelno >= logging.ERROR and "LongPollClient" not in record.getMessage()
 
 
 @contextlib.contextmanager

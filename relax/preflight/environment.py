@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -74,8 +75,6 @@ def _health(distribution: str) -> str:
 
 
 def environment_report() -> Iterator[tuple[str, str]]:
-    from concurrent.futures import ThreadPoolExecutor
-
     yield "Relax", __version__
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     with ThreadPoolExecutor(psutil.cpu_count()) as pool:

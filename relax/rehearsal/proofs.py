@@ -82,11 +82,11 @@ def resume_is_exact(unbroken: Snapshot, resumed: Snapshot) -> str:
     if not difference <= ROUNDING:
         raise RelaxError(f"the resume is not exact: a weight ends {difference:.1e} from that of the unbroken run.")
     same = "bit for bit" if difference == 0 else f"within {difference:.0e}"
-    return f"the resume is exact: a new cluster repeated the last step from the checkpoint, {same}"
+    return f"the resume is exact: a new start repeated the last step from the checkpoint, {same}"
 
 
 def resume_continues(start: Snapshot, saved: Snapshot, resumed: Snapshot) -> str:
     """For a job whose samples depend on timing. The two steps before the save lead further than the one after it."""
     if not resumed.distance(saved) < resumed.distance(start):
         raise RelaxError("the resume lost the saved weights: it ended nearer to those that the run began with.")
-    return "the resume works: a new cluster trained on from the saved weights"
+    return "the resume works: a new start trained on from the saved weights"

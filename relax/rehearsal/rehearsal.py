@@ -1,4 +1,4 @@
-"""Three steps with a save after the second; then, on a new cluster, the third again from that save."""
+"""Three steps with a save after the second; then, after a restart, the third again from that save."""
 
 import logging
 import shutil
@@ -110,7 +110,7 @@ class Rehearsal:
         saved, end = (self._snapshot(folders[step] / "model") for step in (SAVED_STEP, LAST_STEP))
         proved = [proofs.gradients_flow(steps, start, end)]
 
-        logger.info("Going back to that save, on a new cluster.")
+        logger.info("Starting again, from that save.")
         shutil.rmtree(folders[LAST_STEP])
         run_job(plan, plan.checkpoint_to_resume())
         resumed = self._snapshot(folders[LAST_STEP] / "model")

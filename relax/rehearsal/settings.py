@@ -79,8 +79,7 @@ def _placement(job: Settings, layout: Layout, cap: int, keep_engine: bool) -> di
     return sizes | {
         "resource": {"actor": (ranks, 0), "rollout": (1, 0)}
         | ({"critic": (1, 0)} if job.algorithm_spec.use_critic else {}),
-        "ray_address": "local",
-        "in_process": False,
+        "ray_address": None if job.in_process else "local",
         "rollout_backend": job.rollout_backend if keep_engine else "torch",
         "sglang_python": job.sglang_python,
         "weight_sync": "collective" if apart and job.weight_sync == "auto" else job.weight_sync,

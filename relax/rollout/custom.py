@@ -66,8 +66,8 @@ async def generate(tokens: Sequence[int], sampling_params: Mapping[str, Any] | N
     sampling = replace(episode.sampling, max_new_tokens=most, stop_token_ids=stops)
     progress.calls += 1
     request = Request(ids, [seed_of(episode.seed, progress.calls)], sampling, episode.prompt.images)
-    completion, versions = whole = await episode.transcript.sample(request)
-    episode.transcript.keep(request, whole)
+    completion, versions = merged = await episode.transcript.sample(request)
+    episode.transcript.keep(request, merged)
     progress.versions.update(versions.tolist())
     lists = completion.tokens.tolist(), completion.log_probs.tolist(), versions.tolist()
     return Generation(*lists, response_text(tokenizer(), completion), completion.finish != "stop")

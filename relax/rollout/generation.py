@@ -69,18 +69,18 @@ def _remaining(request: Request, responses: list[list[Completion]]) -> list[tupl
 
 
 def _joined(pieces: list[Completion]) -> MergedCompletion:
-    whole = pieces[-1]
-    versions = np.broadcast_to(np.int32(whole.weight_version), whole.tokens.shape)
+    merged = pieces[-1]
+    versions = np.broadcast_to(np.int32(merged.weight_version), merged.tokens.shape)
     if len(pieces) > 1:
         tokens, log_probs = np.concatenate([p.tokens for p in pieces]), np.concatenate([p.log_probs for p in pieces])
-        whole = replace(whole, tokens=tokens, log_probs=log_probs, text="", seconds=sum(p.seconds for p in pieces))
+        merged = replace(merged, tokens=tokens, log_probs=log_probs, text="", seconds=sum(p.seconds for p in pieces))
         versions = np.repeat([p.weight_version for p in pieces], [len(p.tokens) for p in pieces])
-    if not np.isfinite(whole.log_probs).all():
+    if not np.isfinite(merged.log_probs).all():
         raise Diverged(
-            f"the engine's log-probs are NaN under weight version {whole.weight_version}: the model has diverged. "
+            f"the engine's log-probs are NaN under weight version {merged.weight_version}: the model has diverged. "
             "Lower --lr, and start again from an earlier checkpoint."
         )
-    return MergedCompletion(whole, versions)
+    return MergedCompletion(merged, versions)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ the template, and a new sequence begins. Either way, each token is trained on wh
 """
 
 import asyncio
+import bisect
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -95,17 +96,17 @@ class Transcript:
         number, sequence.busy = self._turns, True
         sampling = replace(self._sampling, max_new_tokens=min(room, self._sampling.max_new_tokens, max_tokens or room))
         try:
-            whole = await self.sample(Request(context, [seed_of(self._seed, number)], sampling, sequence.images))
+            merged = await self.sample(Request(context, [seed_of(self._seed, number)], sampling, sequence.images))
         finally:
             sequence.busy = False
-        count, written, self.cut_off = self._until(whole, stop)
-        self._extend(sequence, text, new, whole, count)
+        count, written, self.cut_off = self._until(merged, stop)
+        self._extend(sequence, text, new, merged, count)
         reply = form.read(written, text, tools)
         message: dict[str, Any] = {"role": "assistant", "content": reply.answer}
         message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         if any(reply.calls):
             message["tool_calls"] = [_listed(call, call_id(number, n)) for n, call in enumerate(reply.calls) if call]
-        sequence.texts += self._in_the_templates_words(message, text, tools, whole.completion.tokens[:count][-1:])
+        sequence.texts += self._as_rendered(message, text, tools, merged.completion.tokens[:count][-1:])
         self._sample.messages, self._sample.response = [*messages, message], reply.text
         self._sample.answer = reply.answer
         return Turn(message, reply.calls, self.cut_off, len(context), count)
@@ -117,12 +118,12 @@ class Transcript:
             self.interrupted = True
             raise
 
-    def keep(self, request: Request, whole: MergedCompletion) -> None:
+    def keep(self, request: Request, merged: MergedCompletion) -> None:
         """Holds what a generate function sampled, to be trained on if the function fails to make a sample of it."""
         self._sequences.clear()
-        self._extend(_Sequence([], list(request.tokens), request.images), "", [], whole, len(whole.completion.tokens))
+        self._extend(_Sequence([], list(request.tokens), request.images), "", [], merged, len(merged.completion.tokens))
 
-    def _in_the_templates_words(self, message: dict[str, Any], prompt: str, tools: Tools, last: Ints) -> list[str]:
+    def _as_rendered(self, message: dict[str, Any], prompt: str, tools: Tools, last: Ints) -> list[str]:
         """The conversation so far, with the reply spaced as the template will show it at the next turn."""
         form = self._encoder.format
         try:
@@ -147,22 +148,24 @@ class Transcript:
         images = tuple((self._sample.multimodal_inputs or {}).get("images", ())) if shown else ()
         return _Sequence([], self._encoder.with_images(self._encoder.ids(text), images), images), []
 
-    def _until(self, whole: MergedCompletion, stop: tuple[str, ...]) -> tuple[int, str, bool]:
+    def _until(self, merged: MergedCompletion, stop: tuple[str, ...]) -> tuple[int, str, bool]:
         """How many tokens count, their text, and whether that was cut off. It ends where a stop string is complete."""
-        tokens, stopped, tokenizer = whole.completion.tokens, whole.completion.finish == "stop", self._encoder.tokenizer
+        tokens, stopped, tokenizer = (
+            merged.completion.tokens,
+            merged.completion.finish == "stop",
+            self._encoder.tokenizer,
+        )
         text = decode(tokenizer, tokens[: len(tokens) - stopped])
         if not any(word in text for word in stop):
             return len(tokens), text, not stopped
-        low, high = 0, len(tokens)
-        while high - low > 1:
-            middle = (low + high) // 2
-            text = decode(tokenizer, tokens[:middle])
-            low, high = (low, middle) if any(word in text for word in stop) else (middle, high)
+        high = bisect.bisect(
+            range(len(tokens)), False, key=lambda n: any(w in decode(tokenizer, tokens[:n]) for w in stop)
+        )
         text = decode(tokenizer, tokens[:high])
         return high, text[: min(text.index(word) for word in stop if word in text)], False
 
-    def _extend(self, sequence: _Sequence, text: str, new: list[int], whole: MergedCompletion, count: int) -> None:
-        completion = whole.completion
+    def _extend(self, sequence: _Sequence, text: str, new: list[int], merged: MergedCompletion, count: int) -> None:
+        completion = merged.completion
         self._sample.engine_seconds += completion.seconds
         if not count:
             return
@@ -172,7 +175,7 @@ class Transcript:
         sequence.tokens += new + completion.tokens[:count].tolist()
         sequence.mask += [0] * len(new) + [1] * count
         sequence.log_probs += [0.0] * len(new) + completion.log_probs[:count].tolist()
-        sequence.versions += sequence.versions[-1:] * len(new) + whole.versions[:count].tolist()
+        sequence.versions += sequence.versions[-1:] * len(new) + merged.versions[:count].tolist()
         sequence.experts = completion.routed_experts
 
     def close(self) -> None:

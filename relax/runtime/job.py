@@ -6,7 +6,6 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 from relax.backends.export import export_model, is_export_of
@@ -17,7 +16,6 @@ from relax.errors import UsageError
 from relax.importing import is_path
 from relax.jobs.connection import connect
 from relax.jobs.diagnostics import stack_dump_interval
-from relax.jobs.processes import variables
 from relax.jobs.visibility import refuse_transient_run_dir
 from relax.preflight.checks import preflight
 from relax.progress import progress
@@ -65,18 +63,11 @@ def _open_runtime(settings: Settings, stack: contextlib.ExitStack) -> Callable[.
         from relax.runtime.local import run_in_process
 
         return run_in_process
-    with progress("Starting Ray"):  # Serve takes a while to import, so that is done while Ray starts.
-        connection = stack.enter_context(connect(settings.ray_address, meanwhile=_import_serve))
-    _import_serve()
+    with progress("Starting Ray"):
+        connection = stack.enter_context(connect(settings.ray_address, serve=True))
     from relax.runtime.ray.runtime import run_on_ray
 
     return partial(run_on_ray, connection)
-
-
-def _import_serve() -> None:
-    """By default a handle polls Serve from a thread of its own, which would outlive the cluster."""
-    with variables({"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}):
-        import_module("ray.serve")
 
 
 def run_job(plan: Plan, checkpoint: Checkpoint | None) -> None:

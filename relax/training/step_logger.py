@@ -9,6 +9,7 @@ from relax.config.settings import Settings
 from relax.doctor.findings import Finding
 from relax.doctor.live import LiveDoctor
 from relax.record import Recorder, Run
+from relax.record.text import duration
 from relax.rollout import evaluation
 from relax.rollout.accuracy import pass_at_k
 from relax.rollout.metrics import of_rollout
@@ -29,16 +30,6 @@ STEP_LINE = {
     "grad_norm": "grad {:.3g}",
     "step_time_s": "{:.1f} s",
 }
-
-
-def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:.1f} h"
-        if seconds >= 5400
-        else f"{seconds / 60:.0f} min"
-        if seconds >= 90
-        else f"{seconds:.0f} s"
-    )
 
 
 def _record_of(sample: Sample, row: int, advantage: float | None) -> dict[str, Any]:
@@ -81,7 +72,7 @@ class StepLogger:
         left = (settings.num_rollout - step) * sum(self._recent_times) / len(self._recent_times)
         shown = [form.format(metrics[name]) for name, form in STEP_LINE.items() if name in metrics]
         shown = shown if batch.rollout else [f"loss {metrics['loss']:.4f}", *shown]
-        logger.info("step %d/%d | %s | %s left", step, settings.num_rollout, " | ".join(shown), _duration(left))
+        logger.info("step %d/%d | %s | %s left", step, settings.num_rollout, " | ".join(shown), duration(round(left)))
         if step == settings.sft_warmup_steps:
             logger.info("The SFT warm-up is over. Going on with %s.", settings.algorithm)
         self._announce(step, self.doctor.observe(metrics | {"step": step}))

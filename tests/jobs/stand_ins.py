@@ -1,5 +1,6 @@
 """Small jobs for the tests to submit: python stand_ins.py NAME [ARGUMENTS]."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -74,22 +75,23 @@ def stranger(port):
 def private(port):
     """Uses a private cluster twice, the first time with Serve, and calls Ray once in between."""
     import ray
-    from ray import serve
+
+    async def call(app):
+        from ray import serve
+
+        return await serve.get_app_handle(app).remote()
 
     seen = {"tokens": []}
     before = dict(os.environ)
-    with connect(None, num_gpus=3) as connection:
+    with connect(None, num_gpus=3, serve=True) as connection:
         seen["tokens"].append(connection.token)
         seen["gpus"] = ray.cluster_resources()["GPU"]
         app = ownership.owned_name("rollout")
         seen["home"] = urllib.request.urlopen(serve_hello(app, port)).read().decode()
-        handle = serve.get_app_handle(app)
-        assert handle.remote().result() == seen["home"]
+        assert asyncio.run(call(app)) == seen["home"]
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         seen["listening"] = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
-        # As on a busy machine, the handle's thread falls behind, with the answer to a poll waiting for it.
-        handle._router.event_loop.call_soon_threadsafe(time.sleep, 1)
-        time.sleep(0.2)
+        time.sleep(0.2)  # The handle's last poll is answered after its event loop has closed.
     time.sleep(1)
     try:
         ray.get_actor("late")

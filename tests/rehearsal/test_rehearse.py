@@ -49,10 +49,10 @@ def test_a_shipped_script_rehearses_from_its_shape_file(tmp_path, script, layout
     assert [path.name for path in tmp_path.iterdir()] == ["kept"]
 
 
-@pytest.mark.cluster
 def test_an_asynchronous_job_rehearses_with_its_own_tokenizer_data_reward_and_filter(tmp_path, tiny_model):
     (tmp_path / "mine.py").write_text(REWARDS)
     flags = f"--hf-checkpoint {tiny_model} --prompt-data {write_rows(tmp_path / 'a.jsonl')} --fully-async --save run"
+    flags += " --in-process"
     flags += " --custom-rm-path mine.py:noisy --dynamic-sampling-filter-path mine.py:drop_all"
     report = rehearse(tmp_path, *flags.split(), "--rollout-max-response-len", 64)
     assert "the resume works" in report and "depend on timing" in report and "Stood in" not in report

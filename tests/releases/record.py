@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -24,11 +25,12 @@ from tests.forked import relax
 from tests.runs import write_rows
 from tests.tiny import save_tiny_model
 
+ROOT = Path(__file__).parents[2]
 SHARED = (
     "--hf-checkpoint model --prompt-data rows.jsonl --rollout-shuffle --rm-type format --rm-format-regex [a-z] "
     "--rollout-batch-size 2 --n-samples-per-prompt 4 --rollout-max-response-len 4 --lr 1e-3 --record-samples all"
 )
-PUBLIC = [
+PUBLIC = ["relax"] + [
     f"relax.{name}" for name in ("algorithms", "doctor", "functional", "record", "rewards", "rollout.custom", "sample")
 ]
 RUNS = {
@@ -57,8 +59,16 @@ def surface():
     return sorted(names)
 
 
+def documented(names, manual):
+    """Those whose last word stands in the manual's code: in a block, or in backticks. It lists every flag."""
+    words = set(re.findall(r"[\w-]+", " ".join(re.findall(r"(?s:```.*?```)|`[^`\n]+`", manual))))
+    words |= {word.lstrip("-").replace("-", "_") for word in words}
+    return [name for name in names if name.startswith("--") or re.findall(r"[\w-]+", name)[-1] in words]
+
+
 def record():
-    Path("surface.txt").write_text("\n".join(surface()) + "\n")
+    manual = "\n".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    Path("surface.txt").write_text("\n".join(documented(surface(), manual)) + "\n")
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     save_tiny_model(Path("model"), **shape)
     write_rows(Path("rows.jsonl"), [{"prompt": f"Say {number}:", "label": "ab"} for number in range(5)])

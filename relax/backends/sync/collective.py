@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 from relax.backends.sync.receiver import Receiver
-from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, start_thread
+from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket
 from relax.errors import RelaxError
+from relax.tasks import start_thread
 
 Backend = Literal["gloo", "nccl"]
 

@@ -15,9 +15,10 @@ from relax.backends.sync.contents import loaded_together, split_experts
 from relax.backends.sync.disk import DiskTransport
 from relax.backends.sync.receiver import Receiver, gpu_uuid, this_host
 from relax.backends.sync.shared import GpuTransport, MemoryTransport
-from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, Weights, start_thread
+from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, Weights
 from relax.backends.versions import nccl_version
 from relax.errors import RelaxError, UsageError
+from relax.tasks import start_thread
 
 if TYPE_CHECKING:
     from relax.config.placement import PlacementSettings

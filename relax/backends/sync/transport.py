@@ -2,9 +2,7 @@
 
 import abc
 import math
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,20 +12,6 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 
 DEADLINE_SECONDS = 300.0
 """The deadline for one bucket. It is generous because the first one also waits for NCCL to connect every GPU."""
-
-
-def start_thread(function: Callable[[], object]) -> Future[object]:
-    """Runs a function on a daemon thread, so that an engine that hangs cannot keep this process alive."""
-    future: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Entry(NamedTuple):

@@ -24,7 +24,7 @@ from relax.runtime.ray.registry import Member, Registry
 from relax.runtime.ray.serving import ServeApp
 from relax.runtime.ray.trainers import RayTrainers
 from relax.runtime.scaling import forget_request, requested_engines
-from relax.tasks import best_effort, cancel
+from relax.tasks import best_effort, cancel, race
 
 logger = logging.getLogger(__name__)
 
@@ -149,22 +149,18 @@ class RayEngines:
     async def _call(self, member: Member, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         """An engine's failure is never the caller's: it marks the engine, whose slot then replaces it."""
         seconds = seconds or self._settings.stall_timeout
-        call = asyncio.ensure_future(getattr(member.actor, method).remote(*arguments))
-        gone = asyncio.ensure_future(member.gone.wait())
         try:
-            await asyncio.wait([call, gone], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            if call.done():
-                return call.result()
-            if not gone.done():
-                await self.dump_stacks([member])
-                member.fail(f"it stalled: no answer to `{method}` in {seconds:g} s")
+            async with asyncio.timeout(seconds):
+                answer = await race(member.gone.wait(), getattr(member.actor, method).remote(*arguments))
+            return None if member.gone.is_set() else answer
         except RayError as error:
             if isinstance(cause := getattr(error, "cause", None), IncompleteWeights):
                 member.fail(str(cause))
                 raise cause from None
             member.fail(explain(error))
-        finally:
-            await cancel(call, gone)
+        except TimeoutError:
+            await self.dump_stacks([member])
+            member.fail(f"it stalled: no answer to `{method}` in {seconds:g} s")
 
     async def _load(self, member: Member) -> None:
         urls, seconds = self._settings.sglang_urls, self._settings.startup_timeout
@@ -180,13 +176,8 @@ class RayEngines:
             await self._send_weights(members)  # At version 0 too, so that a blocked transport fails at the start.
             for joined in (m for m in members if not m.fault):
                 self._registry.members[joined.name] = joined
-                self._recorder.log_event(
-                    "engine_started",
-                    slot=joined.slot,
-                    node=joined.placement.ip,
-                    pid=joined.pid,
-                    gpus=joined.placement.gpus,
-                )
+                node, gpus = joined.placement.ip, joined.placement.gpus
+                self._recorder.log_event("engine_started", slot=joined.slot, node=node, pid=joined.pid, gpus=gpus)
         if len(self._registry.members) >= self._wanted:
             self.started.set()
 
@@ -205,9 +196,7 @@ class RayEngines:
             targets = {member.name: (member.actor, member.receiver) for member in members}
             problem = (await self._trainers.call("send_weights", targets, self._recorder.run_dir / ".sync"))[0]
             if not problem:
-                peaks = await asyncio.gather(
-                    *(self._call(member, "finish_update", self._version) for member in members)
-                )
+                peaks = await asyncio.gather(*(self._call(m, "finish_update", self._version) for m in members))
                 self.peak_memory_gb = max(filter(None, [self.peak_memory_gb, *peaks]), default=None)
                 return
             if len(await self._each(members, "health")) == len(members):

@@ -50,7 +50,6 @@ class ServeApp:
 
     def deploy(self, controller_url: str) -> None:
         """Blocks until the router answers."""
-        logging.getLogger("ray.serve").addFilter(_only_errors)
         _start_serve(self._private)
         # On the controller's node, it reaches the controller over loopback and cannot be lost with another node.
         here = {f"node:{ray.util.get_node_ip_address()}": 0.001}
@@ -85,7 +84,3 @@ class ServeApp:
             serve.delete(self._name)
         except (RayError, RayServeException, TimeoutError) as error:
             logger.warning("The Serve app %s is left for `relax cleanup`: %s", self._name, explain(error))
-
-
-def _only_errors(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
