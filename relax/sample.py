@@ -70,7 +70,7 @@ class Sample:
     response: str = ""
     response_length: int = 0
     reward: float | None = None
-    """None until scored, and after a fault of the outside, such as a judge that is down."""
+    """None until scored, and after an external fault, such as a judge that is down."""
     reward_components: dict[str, float] = field(default_factory=dict)
     loss_mask: list[int] | Ints | None = None
     """One entry a response token; None trains on all of them."""

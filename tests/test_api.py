@@ -178,6 +178,11 @@ def test_an_edited_file_is_read_again_and_the_process_is_left_as_it_was(small, t
     assert [event["first_step"] for event in run.events() if event["kind"] == "reward_changed"] == [2]
 
 
+def test_it_trains_although_the_caller_has_turned_gradients_off(small):
+    with torch.no_grad():
+        assert relax.train(reward=letters, **small).steps()[0]["grad_norm"] > 0
+
+
 def test_staleness_is_bounded_in_one_process_too(small):
     run = relax.train(reward=letters, max_staleness=2, partial_rollout=True, **small | {"num_rollout": 8})
     assert max(row["staleness_max"] for row in run.steps()) in (1, 2)

@@ -1,1 +1,1 @@
-"""Everything that can be found out about a run before Ray starts."""
+"""Checks everything that can be checked before a run starts."""

@@ -13,7 +13,7 @@ from relax.data.prompts import PromptSet
 from relax.errors import UsageError
 from relax.rollout.filters import load_filter
 
-# They would change what is learned from rollouts, and so must not pass for having an effect without any.
+# These settings only affect rollouts, so an algorithm without rollouts refuses them.
 NEED_ROLLOUTS = ("sft_data", "sft_warmup_steps", "kl_coef", "kl_target", "max_staleness", "use_tis")
 
 

@@ -125,7 +125,7 @@ def _batch_arithmetic(s: Settings) -> str:
 
 
 def _check_weights(settings: Settings) -> None:
-    """Those of a name on the hub are left for the run to download."""
+    """Checks that local model folders hold their weights. The run itself downloads those of a hub name."""
     for name in settings.models.values():
         if Path(name).expanduser().is_dir():
             models.model_folder(name)

@@ -28,7 +28,7 @@ def _mlp_width(config: Any, experts: int) -> int:
 
 
 def parameter_count(config: Any) -> int:
-    """Of the matrices of a Llama-like model, which is close for most others."""
+    """Counts the matrices of a Llama-like model, which is close for most other models."""
     config = config.get_text_config()
     layers, hidden, queries, keys = _shape(config)
     experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 0)

@@ -1,4 +1,4 @@
-"""Learns what a run script would submit, by running it with submission turned into a note."""
+"""Learns what a run script would submit, by running it with the submit commands replaced by recorders."""
 
 import contextlib
 import json

@@ -86,7 +86,7 @@ def resume_is_exact(unbroken: Snapshot, resumed: Snapshot) -> str:
 
 
 def resume_continues(start: Snapshot, saved: Snapshot, resumed: Snapshot) -> str:
-    """For a job whose samples depend on timing. The two steps before the save lead further than the one after it."""
+    """For a job that depends on timing: the resumed weights must be nearer to the saved ones than to the first."""
     if not resumed.distance(saved) < resumed.distance(start):
         raise RelaxError("the resume lost the saved weights: it ended nearer to those that the run began with.")
     return "the resume works: a new start trained on from the saved weights"

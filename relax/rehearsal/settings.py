@@ -18,7 +18,7 @@ from relax.training.layout import Layout
 SAVED_STEP, LAST_STEP = 2, 3
 PROMPTS, RESPONSES, RESPONSE_TOKENS = 4, 4, 16
 LEARNING_RATE = 1e-3
-"""High enough that an engine which missed one update is far out."""
+"""High enough that one missed weight update shows as a large log-prob gap."""
 RANKS_WORTH_REPLICATING = 2
 """Each rank is a process that takes seconds to start, so a larger layout is rehearsed without data parallelism."""
 
@@ -130,7 +130,7 @@ def shrink_settings(
         "dynamic_sampling_filter_path": None,  # `TieBreaker` calls it, and overrules it.
         "sft_warmup_steps": min(job.sft_warmup_steps, 1),
         "teacher_load": job.teacher_load and str(folder / "teacher"),
-        # A fault that a long run would ride out is what a rehearsal is there to show.
+        # A rehearsal must report the faults that a long run would tolerate.
         "rm_max_fault_share": kept.get("rm_max_fault_share", 0),
         "max_restarts": 0,
         "max_engine_replacements": 0,

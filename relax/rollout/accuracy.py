@@ -12,7 +12,7 @@ TOLERANCE = 1e-6
 
 
 def _correctness(sample: Sample, settings: Settings) -> float | None:
-    """The component that says whether the response is right, else the weightiest rule of a sum that does."""
+    """The `correct` or `acc` component, or else the right-or-wrong rule with the largest weight in a sum."""
     if settings.eval_pass_reward is not None:
         return None
     components, weights = sample.reward_components, settings.rm_weights
@@ -42,7 +42,7 @@ def is_right_or_wrong(samples: list[Sample], settings: Settings) -> bool:
 
 
 def pass_at_k(groups: list[Group], settings: Settings) -> dict[str, float]:
-    """The unbiased estimate of the chance that one of k responses passes. A fault is a response that does not."""
+    """The unbiased estimate 1 - C(n - c, k) / C(n, k), where c of n responses pass. A fault does not pass."""
     counts = [(len(group), sum(passes(sample, settings) for sample in group)) for group in groups]
     size = max(map(len, groups))
     metrics = {}

@@ -42,7 +42,7 @@ async def play_agent(sessions: AgentSessions, episode: Episode) -> None:
         try:
             result = await run(episode, url, key)
         except Exception:
-            if not episode.transcript.at_limit:  # Otherwise it only failed to catch our refusal.
+            if not episode.transcript.at_limit:  # At a limit, the exception is just the refused turn.
                 raise
             episode.sample.environment_reward, result = 0.0, None
     if isinstance(result, Mapping) and "reward" in result:
@@ -58,7 +58,7 @@ async def play_agent(sessions: AgentSessions, episode: Episode) -> None:
 
 @functools.cache
 def _no_certificates() -> ssl.SSLContext:
-    """A client would load them all anew, which takes longer than a turn. The route is plain HTTP on loopback."""
+    """Each new client would load all CA certificates, which takes longer than a turn. The route is plain HTTP."""
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
@@ -86,7 +86,7 @@ def _is_the_runs_own(variable: str) -> bool:
 
 
 async def _run_command(episode: Episode, url: str, key: str) -> Any:
-    """The label stays out of what it is given. Its last line of output, if that is a JSON object, is its result."""
+    """The command is not given the label. Its last line of output, if that is a JSON object, is its result."""
     metadata = episode.sample.metadata
     if episode.prompt.has_extra_info:  # verl keeps the answer there.
         metadata = {name: value for name, value in metadata.items() if name == "data_source"}

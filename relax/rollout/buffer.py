@@ -1,4 +1,4 @@
-"""Decides how many groups may be in the making, and which are trained next.
+"""The staleness buffer: decides how many groups may be in flight, and which are trained next.
 
 Step s trains the weights of version s - 1. A group begun under version v may therefore be trained up to step
 v + 1 + staleness, its due step. Groups are taken as they finish, unless that would crowd a slower one past its due
@@ -18,11 +18,11 @@ class Buffer(Generic[T]):
     staleness: int
     last_step: int
     surplus: int = 0
-    """Groups begun beyond what the steps can take. Up to this many may miss their due step."""
+    """The over-sampled groups, beyond what the steps need. Up to this many may miss their due step."""
     step: int = 1
-    """The step that takes next."""
+    """The next step to get a batch."""
     version: int = 0
-    """Of the engines' weights."""
+    """The version of the engines' weights."""
     due: dict[int, int] = field(default_factory=dict)
     finished: dict[int, T] = field(default_factory=dict)
 

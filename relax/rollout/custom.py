@@ -47,7 +47,7 @@ def _progress() -> _Progress:
 
 
 def tokenizer() -> Any:
-    """The policy's."""
+    """The policy's tokenizer."""
     return _progress().episode.encoder.tokenizer
 
 
@@ -104,7 +104,7 @@ async def play_custom(episode: Episode) -> Sample:
 
 
 def _answer_of(sample: Sample, form: ChatFormat) -> str:
-    """Reasoning that the prompt opened runs on into the response only if that begins as the model's own text."""
+    """If the prompt opened a reasoning block, it continues only in a response that starts with the sampled text."""
     tokens = np.asarray(sample.tokens).tolist()
     markers, opened = form.reasoning_after_tokens(tokens[: -sample.response_length])
     written, response = decode(form.tokenizer, tokens[-sample.response_length :]), str(sample.response)

@@ -40,7 +40,7 @@ async def _converse(episode: Episode, environment: Any) -> None:
         messages.append(turn.message)
         if turn.calls and not (turn.truncated and not any(turn.calls)):
             names = iter(turn.message.get("tool_calls", ()))
-            # In order, since one may depend on what another did. Unreadable ones have no call for a result to follow.
+            # Calls run in order, since one may depend on another. Unreadable ones have no id, and come last.
             for call in sorted(turn.calls, key=lambda call: call is None):
                 result = {"role": "tool", "content": episode.encoder.defused(await toolbox.run(call))}
                 messages.append(result | ({"tool_call_id": next(names)["id"], "name": call["name"]} if call else {}))

@@ -30,13 +30,13 @@ def new_sample(prompt: Prompt, index: int, number: int, group_size: int) -> Samp
 
 
 def sampled_tokens(sample: Sample) -> int:
-    """Those that the policy wrote, in all of an episode."""
+    """The number of tokens that the policy sampled, over all of an episode's sequences."""
     own = sample.response_length if sample.loss_mask is None else int(np.count_nonzero(sample.loss_mask))
     return own + sum(map(sampled_tokens, sample.continuations))
 
 
 def trainable(group: Group) -> Group:
-    """A sample that a fault of the outside left without a reward is left out."""
+    """Leaves out the samples that are empty, removed, or without a reward after an external fault."""
     return [
         s for s in group if s.reward is not None and not s.remove_sample and s.response_length and sampled_tokens(s)
     ]
@@ -45,10 +45,10 @@ def trainable(group: Group) -> Group:
 def to_batch(groups: list[Group], version: int, penalty: Callable[[int, bool], float] = lambda *_: 0.0) -> Batch:
     """The trainable samples, for a trainer that holds weights of this version.
 
-    `penalty` is taken off each reward, given the sample's length and whether it was cut off.
+    `penalty` is subtracted from each reward, given the sample's length and whether it was cut off.
     """
     batch = []
-    spans: dict[tuple[int, int], np.ndarray] = {}  # Equal arrays that are one object travel once.
+    spans: dict[tuple[int, int], np.ndarray] = {}  # Pickle sends an array that is shared only once.
     for sample in (sample for group in groups for sample in trainable(group)):
         assert sample.reward is not None
         reward = sample.reward - penalty(sampled_tokens(sample), sample.status is SampleStatus.TRUNCATED)

@@ -1,4 +1,4 @@
-"""Whole responses from the engines, however often a weight update interrupts them."""
+"""Samples complete responses from the engines, continuing any that a weight update interrupts."""
 
 import asyncio
 import hashlib
@@ -22,7 +22,7 @@ GATHERING_SECONDS = 0.005
 class MergedCompletion(NamedTuple):
     completion: Completion
     versions: Ints
-    """Of the weights, for each token."""
+    """The weight version of each token."""
 
 
 def seed_of(*parts: object) -> int:

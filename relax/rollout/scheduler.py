@@ -26,7 +26,7 @@ class RolloutBatch:
 
     groups: list[Group] = field(default_factory=list)
     dropped: list[tuple[Group, str]] = field(default_factory=list)
-    """Each with the reason."""
+    """The filtered groups, each with the reason."""
     rows: dict[int, int] = field(default_factory=dict)
     """The row in the data file of each of those groups, by its index."""
     wait_time: float = 0.0
@@ -35,7 +35,7 @@ class RolloutBatch:
 
 
 class RolloutScheduler:
-    """Each prompt taken from the stream gets the next index, and stays owed until it is trained or dropped."""
+    """Each prompt taken from the stream gets the next index, and stays pending until it is trained or dropped."""
 
     def __init__(self, settings: Settings, prompts: PromptSet, episodes: Episodes, score: Score) -> None:
         self._settings, self._prompts, self._episodes, self._score = settings, prompts, episodes, score
@@ -61,7 +61,7 @@ class RolloutScheduler:
         return self._stream.skipped
 
     def state(self) -> dict[str, Any]:
-        """What is owed is saved with the cursor, so a resume generates it again instead of skipping it."""
+        """Pending prompts are saved with the cursor, so a resume generates them again instead of skipping them."""
         pending = {index: prompt.row for index, prompt in self._pending.items()} | self._batch.rows
         return {"stream": self._stream.state(), "next_index": self._next_index, "owed": sorted(pending.items())}
 
@@ -74,7 +74,7 @@ class RolloutScheduler:
     async def next_batch(self, step: int | None = None) -> RolloutBatch:
         """Call it once the engines hold the weights that the step will train. Raises TimeoutError on a stall."""
         started, buffer = time.perf_counter(), self._buffer
-        buffer.step = step or buffer.step  # Steps of a warm-up take no round.
+        buffer.step = step or buffer.step  # Warm-up steps take no rollouts.
         buffer.version = buffer.step - 1
         self._fill()
         while not (result := buffer.take()):
@@ -86,7 +86,7 @@ class RolloutScheduler:
             if self._failure:
                 raise self._failure
         taken, expired = result
-        for index in expired:  # They stay owed, and so are the first to begin again.
+        for index in expired:  # They stay pending, and so are the first to start again.
             if task := self._tasks.pop(index, None):
                 task.cancel()
         done, self._batch = self._batch, RolloutBatch()
@@ -105,7 +105,7 @@ class RolloutScheduler:
             indices.append(self._next_index)
             self._pending[self._next_index] = prompt
             self._next_index += 1
-        # Without staleness, all go in one call: how engines batch them then owes nothing to timing.
+        # At staleness 0 all go in one call, so that the engines' batching does not depend on timing.
         waves = [[index] for index in indices] if self._settings.max_staleness else [indices]
         for wave in filter(None, waves):
             task = asyncio.create_task(self._produce(wave))

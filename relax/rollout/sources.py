@@ -24,7 +24,7 @@ class StepBatch:
 
 
 def examples_of(rows: list[Prompt]) -> Batch:
-    """Each row is a group of at most two samples. Both are numbered below 0, apart from those of rollouts."""
+    """Each row is a group of at most two samples. Their indices are negative, so that no rollout's clash with them."""
     return [
         replace(example, group=group, sample=2 * group + (example.sample or 0))
         for group, row in enumerate(rows, -len(rows))
@@ -70,12 +70,12 @@ class Sources:
         return examples_of(self._stream.take(rows))
 
     def progress(self) -> dict[str, int]:
-        """Through the data that the latest step was drawn from."""
+        """The epoch and the skipped prompts of the data that the latest batch came from."""
         source = self._scheduler if self._rollout else self._stream
         return {"epoch": source.epoch, "prompts_skipped": source.skipped} if source else {}
 
     def state(self) -> dict[str, Any]:
-        """The examples of a draw that was interrupted are not counted as taken."""
+        """The examples of an interrupted batch do not count as taken."""
         return {"supply": self._scheduler and self._scheduler.state(), "examples": self._cursor}
 
     def restore(self, state: dict[str, Any], step: int) -> None:

@@ -48,7 +48,7 @@ class Turn:
 @dataclass
 class _Sequence:
     texts: list[str]
-    """What the tokens stand for: their own text, and perhaps the template's spelling of it."""
+    """The decoded tokens, and perhaps the same conversation as the chat template renders it."""
     tokens: list[int]
     images: tuple[bytes, ...]
     mask: list[int] = field(default_factory=list)

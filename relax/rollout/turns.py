@@ -1,4 +1,4 @@
-"""Runs episodes of several turns side by side, each within its limits. A `EpisodeFn` says what happens in one."""
+"""Runs episodes of several turns side by side, each within its limits. An `EpisodeFn` plays each."""
 
 import asyncio
 import copy
@@ -87,7 +87,7 @@ class MultiTurn:
             except Exception as error:
                 transcript.cut_off = True
                 fault = None if deadline.expired() else Fault.of(error)
-                # Time ran out in the user's code, on what the model had written.
+                # A time-out in the user's code counts against the response. One in an engine does not.
                 sample.penalized = deadline.expired() and not transcript.interrupted
         if self._sampler.failure:
             raise self._sampler.failure

@@ -46,7 +46,10 @@ class LocalTrainer:
 
     async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
         """At staleness 0 nothing else has work to do, so the call stays on the caller's thread."""
-        return await in_background(method, *arguments) if self._settings.max_staleness else method(*arguments)
+        if self._settings.max_staleness:
+            return await in_background(method, *arguments)
+        with torch.enable_grad():  # The caller, or a reward that runs a model, may have turned gradients off.
+            return method(*arguments)
 
     async def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
         return await self._call(self.learner.train, batch, step, kl_scale)

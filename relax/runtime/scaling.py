@@ -1,4 +1,4 @@
-"""How a live run is asked for another number of engines: through a file in its directory.
+"""Asks a live run for another number of engines, through a file in its directory.
 
 The command and the route both write it, so either works from wherever it can reach.
 """

@@ -12,7 +12,7 @@ class ServedRole(NamedTuple):
     role: str
     replicas: int
     gpus: int
-    """Of each replica."""
+    """The GPUs of each replica."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def plan_layout(settings: Settings, available_gpus: int) -> Layout:
-    """A role that --resource leaves out gets the fewest GPUs that it can run on, if there are any to be had."""
+    """A role that --resource leaves out gets the fewest GPUs that it can run on, if any are available."""
     megatron = settings.train_backend == "megatron"
     fewest, per_engine = settings.model_parallel_ranks if megatron else 1, settings.rollout_num_gpus_per_engine
     _check_roles(settings)
@@ -65,7 +65,7 @@ def plan_layout(settings: Settings, available_gpus: int) -> Layout:
         colocate = colocate or available_gpus - sum(each.gpus for each in served) < fewest + per_engine
     shared = math.lcm(fewest, per_engine)
     replicas, trainer_gpus = settings.resource.get("actor", (1, (shared if colocate else fewest) * on_gpus))
-    if trainer_gpus and not colocate:  # The two models take turns, so each may as well use the devices of both.
+    if trainer_gpus and not colocate:  # The actor and the critic take turns, so both use all these GPUs.
         trainer_gpus += settings.resource.get("critic", (1, 0))[1]
     ranks = trainer_gpus or (replicas if replicas > 1 else fewest)
     engines, engine_gpus = settings.resource.get("rollout", (1, trainer_gpus if colocate else per_engine * on_gpus))

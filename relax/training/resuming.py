@@ -37,7 +37,7 @@ def checkpoint_to_resume(settings: Settings, run_dir: Path) -> Checkpoint | None
 
 
 def as_set_up(settings: Settings, run_dir: Path) -> tuple[Settings, int]:
-    """The settings with the run's own use of the chat template, and the version by which its rows were read."""
+    """Restores a resumed run's choice of chat template. Also returns the version of its data reader."""
     load = _loaded(settings, run_dir) or run_dir
     for saved in (*CheckpointStore(run_dir).folders().values(), load, *CheckpointStore(load).folders().values()):
         with contextlib.suppress(ValueError):  # Choosing the checkpoint reports any damage.

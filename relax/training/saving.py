@@ -17,14 +17,14 @@ from relax.training.step_logger import StepLogger
 
 logger = logging.getLogger(__name__)
 
-# The doctor names an onset some steps after it. Under --doctor-halt, one checkpoint of about each age is kept for that.
+# The doctor finds a fault some steps after its onset, so --doctor-halt keeps a checkpoint of about each of these ages.
 AGES_KEPT_FOR_HALTING = (8, 32, 128)
 SAVING_SHARE = 0.04
-"""The most of a run's time for which timed saves may hold the trainer."""
+"""The largest share of a run's time for which timed saves may block the trainer."""
 
 
 class Saver:
-    """The trainer writes while the engines generate. Checksums, syncing and the commit hold up neither."""
+    """The trainer writes while the engines generate. Checksums, fsync and the commit run in the background."""
 
     def __init__(self, plan: Plan, trainers: TrainerGroup, log: StepLogger, saved_step: int) -> None:
         self._plan, self._trainers, self._log = plan, trainers, log
@@ -60,14 +60,14 @@ class Saver:
             await task
 
     async def close(self) -> None:
-        """A checkpoint that is already written is still worth its commit, whatever else has failed."""
+        """Commits a checkpoint that is already written, whatever else has failed, and cancels one that is not."""
         if self._task and self._written.is_set():
             await asyncio.wait([self._task])
         if self._task:
             await cancel(self._task)
 
     def before_onset(self) -> int | None:
-        """The newest checkpoint from before the doctor's findings. A step is measured on the weights of the last."""
+        """The newest checkpoint from before the doctor's findings. Step N's metrics describe checkpoint N - 1."""
         onset = self._log.doctor.earliest_onset
         return next((saved for saved in self._store.folders() if onset is not None and saved < onset - 1), None)
 

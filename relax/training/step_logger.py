@@ -92,7 +92,7 @@ class StepLogger:
             self.recorder.log_event("filtered", step, groups=groups)
         if not (
             settings.algorithm_spec.use_reward or settings.reward_terms()
-        ):  # Zeros would read as a reward that has died.
+        ):  # The doctor would take zeros for a dead reward.
             return {name: value for name, value in metrics.items() if "reward" not in name and "variance" not in name}
         return metrics
 

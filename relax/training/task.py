@@ -54,7 +54,7 @@ class Task:
         models.refuse_unless_causal(config, name)
         tokenizer = models.load_tokenizer(name, settings.trust_remote_code)
         stops = models.stop_token_ids(name, tokenizer) | set(settings.rollout_stop_token_ids)
-        if models.sees_images(config):  # Read back, a sampled placeholder would stand for an image that is not there.
+        if models.sees_images(config):  # A sampled image token would have no image behind it.
             stops.add(config.image_token_id)
         return cls(settings, config, tokenizer, tuple(sorted(stops)))
 
@@ -76,7 +76,7 @@ class Task:
         return ImageProcessor(self.settings, self.config) if models.sees_images(self.config) else None
 
     def _as_read(self, settings: Settings) -> Settings:
-        """An episode of several turns is a chat."""
+        """Multi-turn episodes always use the chat template, except those of a custom generate function."""
         chat = set(settings.drivers) - {"custom_generate_function_path"}
         return settings.replace(apply_chat_template=True) if chat else settings
 

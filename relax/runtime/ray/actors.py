@@ -43,7 +43,7 @@ def _prepare_actor() -> None:
 
 
 def _has_gpu(role: str) -> bool:
-    """For a process that was given one. Ray can hand out GPUs that are only declared, to try a placement."""
+    """Whether the GPU that Ray assigned is real. A node can declare GPUs that it lacks, to try out a placement."""
     import torch
 
     if torch.cuda.is_available():
@@ -91,7 +91,7 @@ class TrainerActor:
         return self._trainer.assess(batch)
 
     def send_weights(self, engines: dict[str, tuple[Any, bytes]], scratch: Path) -> str | None:
-        """Every rank gathers, and the first sends. Returns what went wrong on the engines' side, if anything."""
+        """All ranks gather the weights, and rank 0 sends them. Returns the error on the engines' side, if any."""
         weights = self._trainer.policy.named_weights()
 
         def deliver(buckets: list[WeightBucket]) -> Callable[[], object]:
@@ -159,7 +159,7 @@ class EngineActor:
         return pickle.dumps(getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus))
 
     async def generate(self, requests: Sequence[Request]) -> ray.ObjectRef[list[list[Completion]]]:
-        """A reference, which the router passes on unread."""
+        """Returns an object reference, which the router passes on without fetching it."""
         started = time.perf_counter()
         groups = await self._engine.generate(requests)
         seconds = time.perf_counter() - started

@@ -52,7 +52,7 @@ class RayEngines:
         self.started = asyncio.Event()
 
     async def supervise(self) -> NoReturn:
-        """Runs for as long as the run does. Raises when an engine cannot be had."""
+        """Runs until it is cancelled. Raises if an engine cannot be started or keeps failing."""
         if not self._wanted:  # The algorithm has no rollouts.
             self.started.set()
             await asyncio.Event().wait()
@@ -147,7 +147,7 @@ class RayEngines:
                 self._placer.release(placement.group)
 
     async def _call(self, member: Member, method: str, *arguments: Any, seconds: float | None = None) -> Any:
-        """An engine's failure is never the caller's: it marks the engine, whose slot then replaces it."""
+        """If the call fails, this marks the engine as failed and returns None. Its slot then replaces it."""
         seconds = seconds or self._settings.stall_timeout
         try:
             async with asyncio.timeout(seconds):
@@ -187,7 +187,7 @@ class RayEngines:
             await best_effort(member.gone.wait(), min(HEALTH_SECONDS, self._settings.engine_timeout))
 
     async def _each(self, members: list[Member], method: str, *arguments: Any) -> list[Member]:
-        """Returns those that are still there."""
+        """Calls the method on each engine, and returns the engines that have not failed or left."""
         await asyncio.gather(*(self._call(member, method, *arguments) for member in members))
         return [member for member in members if not member.gone.is_set()]
 

@@ -1,4 +1,4 @@
-"""What went wrong in another process."""
+"""Turns Ray's errors into messages."""
 
 import re
 

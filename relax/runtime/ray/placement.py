@@ -94,7 +94,7 @@ class Placer:
             free[free.index(max(free))] -= size
 
     async def _reserve(self, role: str, blocks: int, size: int) -> list[Placement]:
-        """One seat a block, in the order of their nodes."""
+        """Reserves `blocks` bundles of `size` GPUs. Returns a placement for each, sorted by node."""
         group = ray.util.placement_group([{"GPU": size}] * blocks, strategy="PACK", name=owned_name(role))
         self._groups.append(group)
         ready, waited = asyncio.ensure_future(group.ready()), 0.0

@@ -27,7 +27,7 @@ class Share(NamedTuple):
     engine: str
     positions: list[int]
     answer: Any
-    """An object reference to their completions, which so bypass the router; or the engine's fault, as text."""
+    """The engine's fault as text, or an object reference, so that the completions do not pass through the router."""
 
 
 def _cost(request: Request) -> int:
@@ -74,7 +74,7 @@ class Router:
             raise
 
     async def loads(self) -> Counter[str]:
-        """For each engine, the tokens that its open requests may come to."""
+        """For each engine, the prompt tokens plus the most new tokens of its open requests."""
         return self._load
 
     async def __call__(self, request: Any) -> Response:
@@ -97,7 +97,7 @@ class Router:
 async def generate(
     call_router: Callable[..., Awaitable[Any]], registry: Registry, requests: Sequence[Request]
 ) -> list[list[Completion]]:
-    """Marks an engine that fails, and sends its requests again. So too if the router or an answer is lost."""
+    """Sends requests again if their engine fails, the router dies, or an answer is lost with its node."""
     groups: dict[int, list[Completion]] = {}
     losses = 0
     while pending := [position for position in range(len(requests)) if position not in groups]:
