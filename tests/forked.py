@@ -1,4 +1,4 @@
-"""Runs a `relax` command in a fork of a process that has imported torch and transformers, which saves seconds."""
+"""Runs commands and ranks in forks of one process that has done the imports, which take longer than most tests."""
 
 import multiprocessing
 import os
@@ -8,9 +8,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["relax.api", "relax.runtime.local", "relax.backends.torch.trainer", "relax.backends.torch.engine", "torch._dynamo"]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        *(
+            f"relax.backends.{name}"
+            for name in ("megatron.trainer", "megatron.cpu_shim", "torch.trainer", "torch.engine")
+        ),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3", "qwen3_moe")),
+        *("relax.api", "relax.runtime.local", "peft", "torch._dynamo"),
+    ]
 )
 
 
@@ -37,7 +44,7 @@ class Forked:
 
     def __init__(self, words, stdout, stderr, cwd=None, env=None):
         arguments = list(map(str, words)), cwd or Path.cwd(), dict(env or os.environ), (stdout, stderr)
-        self._process = _context.Process(target=_main, args=arguments)
+        self._process = CONTEXT.Process(target=_main, args=arguments)
         self._process.start()
         self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import importlib
+import gc
 import logging
 import os
 import signal
@@ -33,29 +33,15 @@ def connect(address: str | None, *, num_gpus: int | None = None, serve: bool = F
     with contextlib.ExitStack() as stack:
         stack.enter_context(processes.variables(without_proxy()))
         if address == "local":
-            address = stack.enter_context(private.private_cluster(num_gpus, _import_serve if serve else None))
+            address = stack.enter_context(private.private_cluster(num_gpus, serve))
             connection = Connection(auth.find_token(), private=True)
         else:
             address, token = stack.enter_context(_existing_cluster(address))
             connection = Connection(token, private=False)
-        if serve:
-            _import_serve()
         # A submitted job has a runtime env already, and any key of ours could clash with it.
         stack.enter_context(_driver(address, private.RUNTIME_ENV if connection.private else {}))
         stack.enter_context(processes.variables(ownership.owner_environment()))
         yield connection
-
-
-def _import_serve() -> None:
-    """Makes handles poll Serve on the caller's event loop, and so stop with it. Their own thread would outlive Ray."""
-    with processes.variables({"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}):
-        importlib.import_module("ray.serve")
-    logging.getLogger("ray.serve").addFilter(_is_serve_error)
-
-
-def _is_serve_error(record: logging.LogRecord) -> bool:
-    """Serve also reports as an error that a poll has stopped with its event loop."""
-    return record.levelno >= logging.ERROR and "LongPollClient" not in record.getMessage()
 
 
 @contextlib.contextmanager
@@ -94,11 +80,24 @@ def _driver(address: str, runtime_env: dict[str, str]) -> Iterator[None]:
         _print_own_workers_only()
         yield
     finally:
+        _stop_serve_polls()
         ray.shutdown()
         if serve := sys.modules.get("ray.serve.context"):
             serve._set_global_client(None)  # It would go on calling the last cluster's controller.
         if threading.current_thread() is threading.main_thread() and on_sigterm is not None:
             signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _stop_serve_polls() -> None:
+    """Serve's handles poll its controller from a thread of their own, and go on after their shutdown and Ray's."""
+    router = sys.modules.get("ray.serve._private.router")
+    if router and (loop := router.SingletonThreadRouter._asyncio_loop):
+        for each in gc.get_objects():  # Serve keeps no list of them.
+            if type(each) is router.LongPollClient:
+                each.stop()
+        caught_up = threading.Event()
+        loop.call_soon_threadsafe(caught_up.set)
+        caught_up.wait(10)
 
 
 def _print_own_workers_only() -> None:

@@ -1,10 +1,11 @@
 """The cluster that a run starts for itself. It listens on loopback, has its own token, and ends with the run."""
 
 import contextlib
+import importlib
 import os
 import shutil
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -45,7 +46,7 @@ def _listen_on_loopback() -> None:
 
 
 @contextlib.contextmanager
-def private_cluster(num_gpus: int | None, meanwhile: Callable[[], object] | None) -> Iterator[str]:
+def private_cluster(num_gpus: int | None, serve: bool) -> Iterator[str]:
     """Yields the cluster's address, with this process's environment set up to join it."""
     folder = new_folder()
     with contextlib.ExitStack() as stack:
@@ -61,6 +62,6 @@ def private_cluster(num_gpus: int | None, meanwhile: Callable[[], object] | None
 
         # Ray reads its variable for this when it is imported, which may have happened already.
         stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        if meanwhile:
-            meanwhile()
+        if serve:
+            importlib.import_module("ray.serve")
         yield keeper.address()

@@ -1,6 +1,5 @@
 """Small jobs for the tests to submit: python stand_ins.py NAME [ARGUMENTS]."""
 
-import asyncio
 import json
 import os
 import subprocess
@@ -75,23 +74,22 @@ def stranger(port):
 def private(port):
     """Uses a private cluster twice, the first time with Serve, and calls Ray once in between."""
     import ray
-
-    async def call(app):
-        from ray import serve
-
-        return await serve.get_app_handle(app).remote()
+    from ray import serve
 
     seen = {"tokens": []}
     before = dict(os.environ)
-    with connect(None, num_gpus=3, serve=True) as connection:
+    with connect(None, num_gpus=3) as connection:
         seen["tokens"].append(connection.token)
         seen["gpus"] = ray.cluster_resources()["GPU"]
         app = ownership.owned_name("rollout")
         seen["home"] = urllib.request.urlopen(serve_hello(app, port)).read().decode()
-        assert asyncio.run(call(app)) == seen["home"]
+        handle = serve.get_app_handle(app)
+        assert handle.remote().result() == seen["home"]
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         seen["listening"] = [c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"]
-        time.sleep(0.2)  # The handle's last poll is answered after its event loop has closed.
+        # As on a busy machine, the handle's thread falls behind, with the answer to a poll waiting for it.
+        handle._router.event_loop.call_soon_threadsafe(time.sleep, 1)
+        time.sleep(0.2)
     time.sleep(1)
     try:
         ray.get_actor("late")

@@ -33,7 +33,7 @@ def test_faults_are_named_and_mended_by_the_fix_until_the_job_trains(laptop, tin
         laptop.script("after-port_in_use.py", RAISING_REWARD)
         laptop.script("after-user_code_error.py", GOOD_REWARD)
         fix = """cp "after-$(python3 -c 'import json; print(json.loads(input())["cause"])').py" reward.py"""
-        arguments = [*SMALL, "--hf-checkpoint", tiny_model, "--custom-rm-path", f"{reward}:reward"]
+        arguments = [*SMALL, "--hf-checkpoint", tiny_model, "--custom-rm-path", f"{reward}:reward", "--in-process"]
         reports, _ = validate(
             laptop, CPU_SCRIPT, "--fix", fix, "--attempts", 5, "--", *arguments, status=0, NUM_ROLLOUT=10_000
         )

@@ -41,7 +41,7 @@ def unbroken(tiny_model, tmp_path_factory):
         return job.finish()
 
 
-def kill_repeatedly(job, on_ray):
+def kill_repeatedly(job, on_ray=None):
     """First when a checkpoint lies on an epoch's edge, then in the middle of a save, then at seeded moments.
 
     The start numbered `on_ray` is on Ray, and the others are in one process.
@@ -67,7 +67,7 @@ def kill_repeatedly(job, on_ray):
 @pytest.mark.timeout(450 * KILLS)
 def test_a_run_killed_again_and_again_ends_bit_identical(tiny_model, tmp_path, unbroken):
     with Job(tiny_model, tmp_path, f"{STATEFUL} --save-interval 1 --keep-checkpoints 99") as job:
-        kill_repeatedly(job, on_ray=1)
+        kill_repeatedly(job)
     assert job.weights() == unbroken.weights()
     assert without_timings(job.steps()) == without_timings(unbroken.steps())
     assert job.log.count("Resuming") == KILLS
@@ -78,7 +78,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(tiny_model, tmp_path, u
 def test_an_asynchronous_run_killed_again_and_again_trains_each_prompt_once_an_epoch(tiny_model, tmp_path):
     flags = f"{STATEFUL} --save-interval 1 --keep-checkpoints 99 --max-staleness 2 --partial-rollout"
     with Job(tiny_model, tmp_path, flags) as job:
-        kill_repeatedly(job, on_ray=0)
+        kill_repeatedly(job, on_ray=1)
     samples = job.samples()
     assert sorted(sample["id"] for sample in samples) == list(range(STEPS * BATCH * 4))
     assert set(Counter((sample["group"] // ROWS, sample["row"]) for sample in samples).values()) == {4}

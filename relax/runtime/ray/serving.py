@@ -50,6 +50,7 @@ class ServeApp:
 
     def deploy(self, controller_url: str) -> None:
         """Blocks until the router answers."""
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         _start_serve(self._private)
         # On the controller's node, it reaches the controller over loopback and cannot be lost with another node.
         here = {f"node:{ray.util.get_node_ip_address()}": 0.001}

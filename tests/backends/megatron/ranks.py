@@ -1,8 +1,10 @@
 """Runs a function on every rank of a trainer, by default Megatron's, each in a process of its own."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import traceback
 from multiprocessing.connection import wait
@@ -10,17 +12,7 @@ from multiprocessing.connection import wait
 from relax.backends.megatron.environment import environment
 from relax.backends.protocols import Rank
 from relax.config.settings import Settings
-
-# The ranks are forked from one clean process that has imported these, which takes longer than most tests.
-PRELOADED = [
-    "relax.backends.megatron.trainer",
-    "relax.backends.megatron.cpu_shim",
-    "relax.backends.learner",
-    "relax.backends.torch.trainer",
-    "peft",
-    "torch._dynamo",
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3", "qwen3_moe")),
-]
+from tests import forked
 
 
 def _serve(pipe, work, arguments, settings, rank):
@@ -40,14 +32,22 @@ def _serve(pipe, work, arguments, settings, rank):
     pipe.recv()
 
 
+def _free_port():
+    """Below the range from which the kernel gives ports to other tests' connections."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20_000 + secrets.randbelow(10_000))) as probe,
+        ):
+            return probe.getsockname()[1]
+
+
 def on_ranks(work, *arguments, ranks=None, gpus=False, **options):
     """Returns what `work(trainer, *arguments)` gave on each rank, or raises the first failure."""
     settings = Settings(**{"train_backend": "megatron"} | options)
     ranks = ranks or settings.model_parallel_ranks
-    context = multiprocessing.get_context("spawn" if gpus else "forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    context = multiprocessing.get_context("spawn") if gpus else forked.CONTEXT
+    port = _free_port()
     pipes, processes, results = [], [], {}
     try:
         for index in range(ranks):
