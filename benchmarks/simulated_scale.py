@@ -69,7 +69,7 @@ class SimulatedRuntime:
             update_weights=self._note_the_step,
             peak_memory_gb=None,
         )
-        self.reward_models = SimpleNamespace(call=None, peak_memory_gb=nothing)
+        self.reward_models = SimpleNamespace(call=nothing, peak_memory_gb=nothing)
         self.start, self._actor = nothing, actor
         self.ends: list[float] = []
         self.memory: dict[int, float] = {}
