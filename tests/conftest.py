@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import gc
 import logging
 
 import pytest
@@ -16,6 +17,10 @@ def pytest_collection_modifyitems(items):
     """Files that start clusters come first, so that two workers end at about the same time."""
     slow = {item.path for item in items if item.get_closest_marker("cluster")}
     items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would go over all that the imports made.
 
 
 def pytest_runtest_setup(item):

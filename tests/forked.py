@@ -1,5 +1,6 @@
 """Runs commands and ranks in forks of one process that has done the imports, which take longer than most tests."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -30,6 +31,7 @@ def as_in_a_terminal():
 def _main(words, folder, environment, outputs):
     from relax.cli.main import main
 
+    gc.freeze()  # A collection would copy every page that the fork shares.
     as_in_a_terminal()
     os.chdir(folder)
     os.environ.clear()

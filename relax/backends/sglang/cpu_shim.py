@@ -6,6 +6,7 @@ names and nothing else: a kernel that is really called raises, and no arithmetic
 
 import importlib.metadata
 import importlib.util
+import multiprocessing
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -62,3 +63,7 @@ if importlib.util.find_spec(KERNELS) is None:
 
 # Routing replay asks for its host buffer to be pinned, which means nothing without a GPU. 0 is success.
 torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
+
+# SGLang spawns its workers because CUDA cannot be forked. On a CPU a fork spares each of them the imports.
+multiprocessing.set_start_method("fork", force=True)
+vars(multiprocessing)["set_start_method"] = lambda *_, **__: None

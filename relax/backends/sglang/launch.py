@@ -5,7 +5,6 @@ input, and keeps that pipe open for as long as the server should live.
 """
 
 import contextlib
-import gc
 import importlib.util
 import os
 import re
@@ -66,7 +65,6 @@ def others_in_group(leader: int) -> list[int]:
 
 
 def prepare_interpreter() -> None:
-    gc.set_threshold(100_000)  # The imports make many lasting objects, and collecting less often shortens the start.
     # Only Relax is made importable: the folder above it may hold other versions of torch and transformers.
     spec = importlib.util.spec_from_file_location("relax", HERE.parents[1] / "__init__.py")
     assert spec

@@ -1,6 +1,7 @@
 """Runs a function on every rank of a trainer, by default Megatron's, each in a process of its own."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,7 @@ from tests import forked
 
 
 def _serve(pipe, work, arguments, settings, rank):
+    gc.freeze()  # A collection would copy every page that the fork shares.
     os.environ.update(environment(settings), NCCL_SOCKET_IFNAME="lo")
     try:
         import torch
