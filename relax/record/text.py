@@ -44,7 +44,7 @@ def number(value: Any) -> str:
 def duration(seconds: float) -> str:
     if not math.isfinite(seconds):
         return "-"
-    if seconds < 1:
+    if 0 < seconds < 1:
         return f"{seconds:.2f} s"
     if seconds < 60:
         return f"{seconds:.3g} s"
