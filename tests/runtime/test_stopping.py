@@ -35,7 +35,7 @@ ON_RAY = ("ctrl-c", "reward")
 class Judge(BaseHTTPRequestHandler):
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
-        if not self.server.dead:
+        if not self.server.is_dead():
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"message": {"content": "Verdict: Yes"}}]}).encode())
@@ -45,7 +45,7 @@ class Judge(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    request_queue_size, dead = 64, False
+    request_queue_size, is_dead = 64, staticmethod(lambda: False)
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +85,8 @@ def stopped(tiny_model, judge, tmp_path_factory):
             step = len(job.steps()) + 1
             if way in ("reward", "solved"):
                 fault.write_text(f"{way} {step}")
+            # A step's line is logged before the next begins, so the judge dies between two steps.
+            judge.is_dead = lambda way=way, step=step: way == "judge" and f"\nstep {step}/" in job.log
             job.allow(step).start(*["--in-process"] * (way not in ON_RAY), env=environment).reach(step)
             job.descendants()
             if way == "ctrl-c":
@@ -92,12 +94,10 @@ def stopped(tiny_model, judge, tmp_path_factory):
             if way in ("ctrl-c", "sighup"):
                 os.killpg(job.process.pid, signal.SIGINT if way == "ctrl-c" else signal.SIGHUP)
             else:
-                judge.dead = way == "judge"
                 job.allow(STEPS)
             status = job.process.wait(300)
             saved = CheckpointStore(job.run_dir).latest()
             job.ends[way] = status, saved, len(job.steps()), job.log.splitlines()[-1], job.survivors()
-            judge.dead = False
             fault.unlink(missing_ok=True)
         (job.folder / REWARDS.name).write_text(REWARDS.read_text() + "# An edit.\n")
         return job.start("--in-process", env=environment).finish()
