@@ -11,17 +11,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from relax.config.data import DATA_SETTINGS
 from relax.config.flags import settings_from
 from relax.config.registry import Algorithm
 from relax.errors import RelaxError
-from relax.importing import forget_files, named
+from relax.importing import forget_files, is_path, named
 from relax.masking import masked
 from relax.process import log_to_stderr, masked_streams
 from relax.record import Run
 from relax.runtime.job import run_training
 from relax.training.stopping import Interrupted
-
-DATA = ("prompt_data", "sft_data", "eval_prompt_data")
 
 
 def train(config: str | os.PathLike[str] | None = None, /, *, reward: Any = None, **settings: Any) -> Run:
@@ -62,17 +61,17 @@ def _reward_settings(reward: Any, name_of: Callable[[Any, str], str]) -> dict[st
         weights = reward.items() if isinstance(reward, Mapping) else ((term, 1.0) for term in reward)
         return {"rm_weights": {_as_setting("reward", term, name_of): weight for term, weight in weights}}
     name = _as_setting("reward", reward, name_of)
-    return {"custom_rm_path" if {".", ":"} & set(str(name)) else "rm_type": name}
+    return {"custom_rm_path" if is_path(name) else "rm_type": name}
 
 
 def _as_setting(name: str, value: Any, name_of: Callable[[Any, str], str], is_data: bool = False) -> Any:
     """Settings are plain data, so each Python object in `value` is replaced by a name for it."""
-    is_data = is_data or name in DATA
+    is_data = is_data or name in DATA_SETTINGS
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if callable(value) or isinstance(value, Algorithm):
         return name_of(value, value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else name)
-    if type(value) is dict and name not in DATA[:2]:
+    if type(value) is dict and name not in ("prompt_data", "sft_data"):  # There, a dict is a mistake in the rows.
         return {
             _as_setting(name, key, name_of) if callable(key) else key: _as_setting(str(key), item, name_of, is_data)
             for key, item in value.items()

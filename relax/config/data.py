@@ -8,6 +8,8 @@ from pydantic import PositiveInt, field_validator
 
 from relax.config.section import Paths, Section
 
+DATA_SETTINGS = ("prompt_data", "sft_data", "eval_prompt_data")
+
 
 def paths_of(source: str | Sequence[str] | None) -> list[str]:
     return [source] if isinstance(source, str) and source else list(source or ())

@@ -175,10 +175,8 @@ def parse_settings(
         parser.error(f"unexpected argument {extra[0]!r}")
 
     _take_config_from_paths(arguments)
-    config, flags = (
-        getattr(arguments, "config", None),
-        {n: v for n, v in vars(arguments).items() if n in model.model_fields},
-    )
+    config = getattr(arguments, "config", None)
+    flags = {name: value for name, value in vars(arguments).items() if name in model.model_fields}
     values: dict[str, Any] = dict(SLIME_DEFAULTS) if arguments.slime_defaults else {}
     values |= {name: value for name, value in (base or {}).items() if name not in NOT_NEEDED}
     if not (config or base or entries) and _has_gpus(flags.get("resource")):

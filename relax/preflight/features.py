@@ -9,6 +9,7 @@ from typing import Any
 from relax.algorithms.parts import parameters
 from relax.backends import models
 from relax.chat.format import ChatFormat
+from relax.config.data import DATA_SETTINGS
 from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -21,9 +22,7 @@ TORCH_ONLY = ("lora_rank", "activation_offload", "optimizer_in_backward", "fsdp_
 
 def check_runtime(settings: Settings, layout: Layout) -> None:
     if not settings.in_process:
-        code = settings.model_dump(
-            include={*settings.model_fields_set} - {"prompt_data", "sft_data", "eval_prompt_data"}
-        )
+        code = settings.model_dump(include=settings.model_fields_set.difference(DATA_SETTINGS))
         if given := [name for name, value in code.items() if GIVEN in str(value)]:
             raise UsageError(
                 f"{flag(given[0])} is a Python object, which Ray's processes cannot import. Move it to a module or a "
