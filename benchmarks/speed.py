@@ -19,9 +19,9 @@ from benchmarks.generation import prompts_of
 from benchmarks.harness import MODEL, PROMPTS, ROLES, SAMPLES, WORKLOADS, Measured, print_table, run_relax, watch
 from relax.backends.models import load_config
 from relax.backends.sglang.check import check_sglang
+from relax.backends.sizes import parameter_count
 from relax.config.settings import Settings
 from relax.errors import UsageError
-from relax.preflight.memory import parameter_count
 from relax.runtime.ray.placement import KEEP_FREED_MEMORY
 
 OPTIMIZER_SECONDS = 0.3

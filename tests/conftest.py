@@ -2,12 +2,16 @@ import collections
 import contextlib
 import gc
 import logging
+import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from relax.process import collect_less_often
 
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported, which torch may do at any time.
 collect_less_often()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

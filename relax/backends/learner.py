@@ -9,11 +9,18 @@ from typing import Any
 import torch
 
 from relax.algorithms.step import assess, train_step
+from relax.backends import sizes
 from relax.backends.devices import peak_memory_gb
 from relax.backends.factory import make_trainer
+from relax.backends.models import load_config
 from relax.backends.protocols import Rank
+from relax.backends.sync.zero_copy import can_share
+from relax.backends.utilization import Metered, peak_flops
 from relax.config.settings import Settings
 from relax.sample import Batch, TrainResult
+
+# A trainer and a colocated engine both stay on a GPU if their weights and optimizer take at most this share of it.
+RESIDENT_SHARE = 0.5
 
 
 class Learner:
@@ -21,15 +28,25 @@ class Learner:
         self._settings, self._rank = settings, rank
         self.policy, self.critic = make_trainer(settings, rank), None
         self._by_folder = {".": self.policy}
+        each = [settings]
         if settings.algorithm_spec.use_critic:
-            self.critic = self._by_folder["critic"] = make_trainer(settings.for_critic(), rank)
+            each.append(settings.for_critic())
+            self.critic = self._by_folder["critic"] = make_trainer(each[1], rank)
+        self._described = [(own, load_config(own.hf_checkpoint, own.trust_remote_code)) for own in each]
+        self._offloaded = False
 
     def train(self, batch: Batch, step: int, kl_scale: float = 1.0) -> TrainResult:
-        started = time.perf_counter()
+        settings, started = self._settings, time.perf_counter()
+        meters: list[Any] = [
+            Metered(trainer, config, scores=own.algorithm_spec.trains_scorer, frozen_weights=bool(own.lora_rank))
+            for trainer, (own, config) in zip(self._by_folder.values(), self._described, strict=True)
+        ]
         with self._traced(step) if self._settings.profiles(step) else contextlib.nullcontext():
-            result = train_step(self.policy, batch, self._settings, step, kl_scale, self.critic)
-        result.metrics["trainer_time_s"] = time.perf_counter() - started
-        result.metrics["peak_memory_gb.actor"] = peak_memory_gb()
+            result = train_step(meters[0], batch, settings, step, kl_scale, *meters[1:])
+        seconds = time.perf_counter() - started
+        rate = sum(meter.flops for meter in meters) / seconds / self._rank.world_size
+        peak = peak_flops(self._rank.device, settings.dtype_on(self._rank.device))
+        result.metrics.update({"trainer_time_s": seconds, "mfu": rate / peak, "peak_memory_gb.actor": peak_memory_gb()})
         return result
 
     def assess(self, batch: Batch) -> dict[str, Any]:
@@ -51,10 +68,27 @@ class Learner:
         for name, trainer in self._by_folder.items():
             trainer.load(folder / name)
 
-    def offload(self) -> None:
-        for trainer in self._by_folder.values():
+    def _fits_beside_the_engine(self) -> bool:
+        settings, rank, config = self._settings, self._rank, self._described[0][1]
+        if rank.world_size == 1 and can_share(settings, rank.device):
+            return True  # The engine's weights are ours, and its cache takes the room of the gradients and activations.
+        if rank.device == "cpu" or not settings.train_backend == settings.rollout_backend == "torch":
+            return False
+        width = sizes.value_bytes(settings, on_gpu=True)
+        both = sizes.trainer_state_bytes(settings, config, rank.world_size, width) + width * sizes.parameter_count(
+            config
+        )
+        return both <= RESIDENT_SHARE * torch.cuda.get_device_properties(rank.device).total_memory
+
+    def offload(self) -> bool:
+        """Makes room for a colocated engine. Returns whether both fit, so that nothing had to leave the GPU."""
+        self._offloaded = not self._fits_beside_the_engine()
+        for trainer in self._by_folder.values() if self._offloaded else ():
             trainer.offload()
+        torch.cuda.empty_cache()
+        return not self._offloaded
 
     def onload(self) -> None:
-        for trainer in self._by_folder.values():
+        for trainer in self._by_folder.values() if self._offloaded else ():
             trainer.onload()
+        self._offloaded = False

@@ -4,6 +4,7 @@ A group's prompt, a system prompt common to many groups, and the equal openings 
 prefixes. In sorted order a sequence shares the most with the one before it, so each adds only its own tail.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from relax.sample import Batch, Ints
 # A shared token is computed once, but attention holds its key and value for every sequence that reads it.
 # Those are about this share of a token's activations.
 SHARED_TOKEN_COST = 1 / 16
+# One more pack costs about as much time as this share of a full pack's tokens.
+PACK_COST = 1 / 16
 # On a CPU, a larger micro-batch makes matrix products no faster, and only takes more memory.
 CPU_PASS_TOKENS = 640
 
@@ -41,6 +44,14 @@ class Pack:
         positions = np.concatenate([np.arange(len(paths[index]) - added, len(paths[index])) for index, added in tails])
         return cls(tokens, positions, paths, tails)
 
+    @property
+    def reader_ends(self) -> Ints:
+        """For each token, the end of the run of tokens that attend to it. That run begins at the token itself."""
+        ends = np.empty(len(self.tokens), np.int64)
+        for index, _ in self.tails:
+            ends[self.paths[index]] = self.paths[index][-1] + 1
+        return ends
+
     def gather(self, per_token: Sequence[Ints]) -> Ints:
         """Lays out other per-token data of the sequences like the tokens."""
         return np.concatenate([per_token[i][len(self.paths[i]) - n : len(self.paths[i])] for i, n in self.tails])
@@ -61,6 +72,12 @@ def _shared_length(first: Ints, second: Ints) -> int:
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length
+
+
+def distinct_work(sequences: Sequence[Ints]) -> tuple[int, int]:
+    """The tokens of one pack of all the sequences, and its pairs of a query and a key."""
+    spans = [(shared, len(sequences[index])) for index, shared in _in_prefix_order(sequences)]
+    return sum(end - start for start, end in spans), sum((end - start) * (end + start + 1) // 2 for start, end in spans)
 
 
 def model_inputs(batch: Batch) -> list[Ints]:
@@ -88,14 +105,21 @@ def runs_per_micro_batch(runs: list[list[int]], max_sequences: int | None) -> in
 
 
 def split(sequences: Sequence[Ints], max_tokens: int, max_sequences: int | None = None) -> list[list[int]]:
-    """Indices of the sequences in each pack. One that is over the budget by itself gets a pack of its own."""
-    packs: list[list[int]] = []
-    used = 0.0
-    for index, shared in _in_prefix_order(sequences):
-        length = len(sequences[index])
-        used += length - shared + shared * SHARED_TOKEN_COST
-        if not packs or used > max_tokens or len(packs[-1]) == max_sequences:
-            packs.append([])
-            used = length
-        packs[-1].append(index)
+    """Indices of the sequences in each pack. One that is over the budget by itself gets a pack of its own.
+
+    The next pack computes again what its first sequence shares. So a pack ends between groups if that is cheaper.
+    """
+    order, packs, first = _in_prefix_order(sequences), list[list[int]](), 0
+    while first < len(order):
+        used, costs = float(len(sequences[order[first][0]])), []
+        for index, shared in itertools.islice(order, first + 1, None):
+            costs.append(shared + (max_tokens - used) * PACK_COST)
+            used += len(sequences[index]) - shared + shared * SHARED_TOKEN_COST
+            if used > max_tokens or len(costs) == max_sequences:
+                count = len(costs) - int(np.argmin(costs[::-1]))
+                break
+        else:
+            count = len(order) - first
+        packs.append([index for index, _ in order[first : first + count]])
+        first += count
     return packs

@@ -90,6 +90,8 @@ class Sampling:
     """The only tokens that end a response: an engine adds none of its own."""
     watched_token_ids: tuple[int, ...] = ()
     """Tokens whose log-probs at the response's first position are returned, whichever token is sampled."""
+    cache_salt: str = ""
+    """The torch engine reuses cached keys only among requests with the same salt."""
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,11 @@ class Engine(Protocol):
         """The peak memory of the processes that run the model, if it can be known."""
         ...
 
-    async def offload(self) -> None:
-        """Frees the GPU for a colocated trainer. The weights may be lost: an update always follows `onload`."""
+    async def offload(self, keep_weights: bool = False) -> None:
+        """Frees the GPU for a colocated trainer. The weights may be lost: an update always follows `onload`.
+
+        `keep_weights`: they fit beside the trainer, so it is enough to free the cache.
+        """
         ...
 
     async def onload(self) -> None: ...

@@ -14,6 +14,8 @@ from pydantic import (
 
 from relax.config.section import Location, MaybePath, Section, Words
 
+DEFAULT_PASS_TOKENS = 4096
+
 Share = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -27,6 +29,9 @@ class ModelSettings(Section):
     """The reference model of the KL terms, as a Hugging Face name or folder. Default: --hf-checkpoint."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype of computation; auto is bfloat16 on a GPU and float32 on the CPU. Master weights are always fp32."""
+    kernels: Literal["auto", "triton", "native", "torch"] = "auto"
+    """The kernels of the torch trainer and engine. auto takes Triton's on a GPU if they pass a trial, the native ones
+    on a CPU, and otherwise torch's."""
     trust_remote_code: bool = False
     """Run the Python code that a model's repository ships."""
     seed: NonNegativeInt = 1234
@@ -51,14 +56,19 @@ class SizeSettings(Section):
     """Responses to each prompt: the size of a group. A demonstration is one sample, and a pair two."""
     global_batch_size: PositiveInt | None = None
     """Samples an update. It must divide the samples of a step. Default: all of them, in one update."""
-    max_tokens_per_gpu: PositiveInt = 4096
-    """Token budget of one forward and backward pass. It changes memory and speed, never the gradient."""
+    max_tokens_per_gpu: PositiveInt | None = None
+    """Token budget of one forward and backward pass. It changes memory and speed, never the gradient. Default: what
+    the free memory holds for the torch trainer on a GPU, and otherwise 4096."""
     log_probs_max_tokens_per_gpu: PositiveInt | None = None
     """Token budget of a pass without gradients. Default: --max-tokens-per-gpu."""
     micro_batch_size: PositiveInt | None = None
     """At most this many samples a pass, within the token budget."""
     use_dynamic_batch_size: bool = False
     """Fill each pass by the token budget alone, even if --micro-batch-size is given."""
+
+    @property
+    def pass_tokens(self) -> int:
+        return self.max_tokens_per_gpu or DEFAULT_PASS_TOKENS
 
     @property
     def samples_per_step(self) -> int:

@@ -80,7 +80,7 @@ def compare(a: Run, b: Run) -> Comparison:
 
 
 def _is_timing(metric: str) -> bool:
-    return metric.endswith(("_time_s", "_per_s", "_per_second")) or metric.startswith("peak_memory_gb.")
+    return metric.endswith(("_time_s", "_per_s", "_per_second")) or metric.startswith(("peak_memory_gb.", "mfu"))
 
 
 def _differences(a: dict[str, Any], b: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from relax.backends import models
+from relax.backends import models, sizes
 from relax.backends.devices import cpu_has_bfloat16
 from relax.backends.megatron.layout import check_layout, check_shape, memory_per_rank
 from relax.backends.reward_models import check_reward_models
@@ -77,7 +77,7 @@ def check_model(settings: Settings, config: Any, layout: Layout, prompt_tokens: 
     check_trainer(settings, config, layout, longest, here=here)
     check_shape(settings, config)
     dtype = settings.dtype_on("cuda" if layout.trainer_on_gpu else "cpu")
-    count = memory.parameter_count(config)
+    count = sizes.parameter_count(config)
     size = f"about {count / 1e9:.1f}B parameters" if count >= 1e9 else f"about {count / 1e6:.1f}M parameters"
     size += " besides its vision tower" * models.sees_images(config)
     report = [("Model", f"{settings.hf_checkpoint or 'unnamed'}: {config.model_type}, {size}, {dtype}")]

@@ -65,7 +65,7 @@ def _check_step_in_backward(s: Settings, layout: Layout, longest: int) -> None:
     if s.clip_grad:
         raise UsageError(f"{refused} clip their norm. Pass --clip-grad 0.")
     samples = max(s.samples_per_update, s.sft_batch_size or 0)
-    if (s.samples_per_pass or samples) < samples or samples * longest > s.max_tokens_per_gpu or s.multimodal_keys:
+    if (s.samples_per_pass or samples) < samples or samples * longest > s.pass_tokens or s.multimodal_keys:
         raise UsageError(
             f"{refused} accumulate gradients over passes. An update of {samples} samples of up to {longest} tokens "
             f"must be one pass: --max-tokens-per-gpu {samples * longest} or more, no lower --micro-batch-size, and no "

@@ -42,6 +42,7 @@ SECTIONS_RESET = (
 ALSO_RESET = (
     "ref_load",
     "colocate",
+    "kernels",
     "rollout_num_gpus_per_engine",
     "cpu_threads",
     "engine_max_cache_gb",
@@ -97,7 +98,7 @@ def _sizes(job: Settings, longest_prompt: int) -> dict[str, Any]:
         "global_batch_size": samples // 2 if job.updates_per_step > 1 and samples % 2 == 0 else samples,
         "over_sampling_batch_size": prompts + ((job.over_sampling_batch_size or 0) > job.rollout_batch_size),
         "rollout_max_response_len": tokens,
-        "max_tokens_per_gpu": min(job.max_tokens_per_gpu, passes_hold * (longest_prompt + tokens)),
+        "max_tokens_per_gpu": min(job.pass_tokens, passes_hold * (longest_prompt + tokens)),
         "n_samples_per_eval_prompt": min(job.n_samples_per_eval_prompt, 2),
         "eval_max_response_len": tokens,
         "eval_interval": 0 if job.eval_interval == 0 else None,

@@ -38,6 +38,10 @@ T = TypeVar("T")
 class LocalTrainer:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self._settings, self.device = settings, "cuda:0" if layout.trainer_on_gpu else "cpu"
+        self.both_fit = False
+
+    def offload(self) -> None:
+        self.both_fit = self.learner.offload()
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         self.learner = Learner(self._settings, Rank(device=self.device))
@@ -84,12 +88,12 @@ class LocalEngine:
     async def prepare_for_training(self) -> None:
         if self._layout.colocate:
             await self._pause()
-            await self._engine.offload()
+            await self._engine.offload(keep_weights=self._trainer.both_fit)
             self._trainer.learner.onload()
 
     async def update_weights(self, version: int) -> None:
         if self._layout.colocate:
-            self._trainer.learner.offload()
+            self._trainer.offload()
             await self._engine.onload()
         if self._engine:
             await self.send_weights(version)
@@ -146,8 +150,8 @@ class LocalRuntime:
         self.reward_models.load()
         if recorder or not layout.engines:
             self.trainers.load(self._checkpoint)
-        if layout.colocate:  # An engine sizes its cache by the memory that it finds free.
-            self.trainers.learner.offload()
+        if layout.colocate:  # An engine may need the memory to load.
+            self.trainers.offload()
         if layout.engines:
             self.engines.load()
         if recorder:

@@ -64,6 +64,7 @@ class StepLogger:
         if batch.rollout:
             advantage_of = {t.sample: advantage for t, advantage in zip(batch.trajectories, advantages, strict=True)}
             metrics = self._rollout(step, batch.rollout, advantage_of) | metrics
+        metrics["tokens_per_s"] = sum(len(t.targets) for t in batch.trajectories) / metrics["step_time_s"]
         self.recorder.log_step(step, metrics)
 
         if skipped := metrics.get("nan_count", 0) + metrics.get("inf_count", 0):

@@ -1,6 +1,6 @@
 """The model's tokenizer and limits, and the data as that model will see it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -142,6 +142,8 @@ class Task:
             temperature = s.rollout_temperature if s.n_samples_per_eval_prompt > 1 else 0.0
         top_p = s.eval_top_p or s.rollout_top_p
         sampling = Sampling(self.eval_response_len, temperature, top_p, s.rollout_top_k, self.stop_token_ids)
+        # Keys left by an evaluation could round differently, and a resumed run would then not repeat an unbroken one.
+        sampling = replace(sampling, cache_salt="evaluation")
         return self._episodes(generate, sessions, sampling, s.n_samples_per_eval_prompt, seed_of(s.seed, "eval"))
 
     def _episodes(

@@ -153,7 +153,7 @@ def memory_per_rank(settings: Settings, hf_config: PreTrainedConfig, world_size:
     updated = (4 if width == 2 else 0) + (0 if settings.optimizer_cpu_offload else 8)  # Master weight and moments.
     # A sequence longer than the budget still goes through in one piece.
     longest = settings.rollout_max_response_len + (settings.rollout_max_prompt_len or 0)
-    tokens = max(settings.max_tokens_per_gpu, longest / layout.cp)
+    tokens = max(settings.pass_tokens, longest / layout.cp)
     embedding = model.vocabulary * model.hidden / layout.tp
 
     peaks, start = [], 0

@@ -82,11 +82,11 @@ class MegatronTrainer:
         model = self._reference if reference else self._policy
         if model is None:
             raise RelaxError("there is no reference model: one is loaded under --use-kl-loss or --kl-coef.")
-        budget = self._settings.log_probs_max_tokens_per_gpu or self._settings.max_tokens_per_gpu
+        budget = self._settings.log_probs_max_tokens_per_gpu or self._settings.pass_tokens
         return self._run(model, batch, None, budget)[1]
 
     def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
-        total, log_probs, entropy = self._run(self._policy, batch, loss, self._settings.max_tokens_per_gpu)
+        total, log_probs, entropy = self._run(self._policy, batch, loss, self._settings.pass_tokens)
         grad_norm, ratio = self._optimizer.step(lr)
         return Update(total, grad_norm, log_probs, entropy, ratio)
 

@@ -165,7 +165,7 @@ class SGLangEngine:
         """Waits until the scheduler is idle, and drops the prefixes that it has cached."""
         await self._client.post("/flush_cache?timeout=60")
 
-    async def offload(self) -> None:
+    async def offload(self, keep_weights: bool = False) -> None:
         if self._can_offload and not self._offloaded:
             await self._drain()
             await self._flush()  # Releasing memory kills a server that is not idle.

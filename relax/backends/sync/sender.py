@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -14,7 +13,7 @@ from relax.backends.sync.collective import BroadcastTransport
 from relax.backends.sync.contents import loaded_together, split_experts
 from relax.backends.sync.disk import DiskTransport
 from relax.backends.sync.receiver import Receiver, gpu_uuid, this_host
-from relax.backends.sync.shared import GpuTransport, MemoryTransport
+from relax.backends.sync.shared import GpuTransport, MemoryTransport, has_cuda_ipc
 from relax.backends.sync.transport import DEADLINE_SECONDS, Entry, Transport, WeightBucket, Weights
 from relax.backends.versions import nccl_version
 from relax.errors import RelaxError, UsageError
@@ -119,9 +118,7 @@ def choose_transport(
         raise UsageError(f"--weight-sync shared cannot reach an engine that {where}. Use auto, collective or disk.")
     if receiver.host != host or mode == "collective" or (mode == "auto" and nccl):
         return "nccl" if nccl else "gloo"
-    # Sharing expandable segments takes the right to trace the other process, which containers seldom grant.
-    allocator = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
-    return "gpu" if same_gpu and "expandable_segments:True" not in allocator else "memory"
+    return "gpu" if same_gpu and has_cuda_ipc() else "memory"
 
 
 def make_sender(

@@ -86,6 +86,12 @@ def _watched_file() -> Iterator[str]:
         yield path
 
 
+def has_cuda_ipc() -> bool:
+    """Sharing expandable segments takes the right to trace the other process, which containers seldom grant."""
+    allocator = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    return "expandable_segments:True" not in allocator
+
+
 @dataclass(frozen=True)
 class GpuBucket(WeightBucket):
     gpu: str

@@ -13,16 +13,16 @@ from relax.backends.torch.sharding import blocks
 SMALLEST_OFFLOADED_BYTES = 1 << 10
 
 
-def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
+def _recomputed(forward: Callable[..., Any], wanted: Callable[[], bool], *arguments: Any, **options: Any) -> Any:
+    if not (torch.is_grad_enabled() and wanted()):
         return forward(*arguments, **options)
     return checkpoint(forward, *arguments, use_reentrant=False, **options)
 
 
-def recompute_layers(model: Any) -> None:
+def recompute_layers(model: Any, wanted: Callable[[], bool]) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on."""
     for block in blocks(model):
-        block.forward = partial(_recomputed, block.forward)
+        block.forward = partial(_recomputed, block.forward, wanted)
 
 
 def _to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:

@@ -12,52 +12,29 @@ import numpy as np
 import torch
 
 from relax.backends.devices import peak_memory_gb
-from relax.backends.protocols import Completion, Request, Sampling
+from relax.backends.protocols import Completion, Request
 from relax.backends.sync import WeightBucket
 from relax.backends.sync.contents import refuse_missing, stored_buffers
 from relax.backends.sync.transport import Weights
 from relax.backends.sync.zero_copy import SharedWeights, return_freed_memory
-from relax.backends.torch.decoding import Decoder, PackedDecoder, PlainDecoder, Row
+from relax.backends.torch.decoding import Decoder, Row
 from relax.backends.torch.lora import Merger, adapted_weights
+from relax.backends.torch.native.products import speed_up_small_products
 from relax.backends.torch.network import Network, load_model
-from relax.backends.torch.products import speed_up_small_products
-from relax.backends.torch.sampling import sample
+from relax.backends.torch.paged_decoder import PagedDecoder
+from relax.backends.torch.plain_decoder import PlainDecoder
 from relax.config.settings import Settings
 from relax.errors import RelaxError
-
-DEFAULT_CPU_CACHE_GB = 4
-GPU_CACHE_SHARE = 0.7
-
-
-def _extend(rows: list[Row], logits: torch.Tensor) -> None:
-    """Samples one more token for each row."""
-    alike: dict[Sampling, list[int]] = {}
-    for index, row in enumerate(rows):
-        alike.setdefault(row.request.sampling, []).append(index)
-    for sampling, indices in alike.items():
-        members = [rows[index] for index in indices]
-        drawn = sample(logits[indices] if len(alike) > 1 else logits, sampling, [row.rng.random() for row in members])
-        for index, row, token, log_prob in zip(indices, members, *drawn, strict=True):
-            if sampling.watched_token_ids and not row.tokens:
-                scaled = logits[index].float() / (sampling.temperature or 1)
-                row.watched = tuple(scaled.log_softmax(-1)[list(sampling.watched_token_ids)].tolist())
-            row.tokens.append(token)
-            row.log_probs.append(log_prob)
-            if token in sampling.stop_token_ids:
-                row.finish = "stop"
-            elif len(row.tokens) >= sampling.max_new_tokens:
-                row.finish = "length"
 
 
 def _completion(row: Row) -> Completion:
     assert row.finish
-    experts = np.concatenate(row.experts) if row.experts else None
     tokens, log_probs = np.array(row.tokens, np.int32), np.array(row.log_probs, np.float32)
-    return Completion(tokens, log_probs, row.version, row.finish, experts, watched=row.watched)
+    return Completion(tokens, log_probs, row.version, row.finish, row.experts, watched=row.watched)
 
 
 class TorchEngine:
-    """The model runs on one worker thread, a token at a time. Rows join and leave between tokens, on the event loop."""
+    """The model runs on one worker thread, a step at a time. Rows join and leave between steps, on the event loop."""
 
     def __init__(self, settings: Settings, num_gpus: int) -> None:
         self._settings, self._device = settings, torch.device("cuda" if num_gpus else "cpu")
@@ -69,10 +46,10 @@ class TorchEngine:
         if settings.lora_rank:
             self._expected = adapted_weights(self.model, settings)
         speed_up_small_products(self.model)
-        network = Network(self.model, settings, "engine")
-        self._decoder: Decoder = PlainDecoder(network)
-        if network.fast:
-            self._decoder = PackedDecoder(network, self._cache_bytes(), settings.use_rollout_routing_replay)
+        network = Network(self.model, settings, "engine", self.model.device)
+        self.kernels = network.kernels
+        self.kernels.arrange_weights()
+        self._decoder: Decoder = PagedDecoder(network, settings) if network.fast else PlainDecoder(network)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._busy_since: float | None = None
         self._version = 0
@@ -82,11 +59,6 @@ class TorchEngine:
         self._serve_task: asyncio.Task[None] | None = None
         self._paused = self._sharing = False
         self._loaded: set[str] = set()
-
-    def _cache_bytes(self) -> float:
-        if self._settings.engine_max_cache_gb or self._device.type == "cpu":
-            return (self._settings.engine_max_cache_gb or DEFAULT_CPU_CACHE_GB) * 1e9
-        return GPU_CACHE_SHARE * torch.cuda.mem_get_info()[0]
 
     async def _on_thread(self, function: Callable[..., Any], *arguments: Any) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, torch.no_grad()(function), *arguments)
@@ -119,7 +91,7 @@ class TorchEngine:
                 if not joining and not self._decoder.rows:
                     return
                 self._busy_since = time.monotonic()
-                await self._on_thread(self._one_token, joining)
+                await self._on_thread(self._step, joining)
         except Exception as error:
             self._decoder.release()
             self._waiting.clear()
@@ -143,30 +115,23 @@ class TorchEngine:
 
     def _admit(self) -> list[Row]:
         """Admits waiting rows in order. A group enters together if it fits, so that its prompt is prefilled once."""
-        settings, joining, tokens = self._settings, list[Row](), 0
+        if not self._waiting or self._decoder.has_backlog:
+            return []
+        joining, tokens, most = list[Row](), 0, self._settings.engine_max_running_samples
         count = len(self._decoder.rows)
-        length = max((row.max_length for row in self._decoder.rows), default=0) if self._waiting else 0
-
-        def fits(more: int) -> bool:
-            return count + more <= settings.engine_max_running_samples and self._decoder.fits(count + more, length)
-
-        while self._waiting and tokens < settings.max_tokens_per_gpu:
+        while self._waiting and tokens < self._settings.pass_tokens:
             request = self._waiting[0].request
-            length = max(length, self._waiting[0].max_length)
-            if count and not fits(len(request.seeds)):
+            if count and count + len(request.seeds) > most:
                 break
             tokens += len(request.tokens)
-            while self._waiting and self._waiting[0].request is request and (not count or fits(1)):
+            while self._waiting and self._waiting[0].request is request and count < most:
                 joining.append(self._waiting.popleft())
                 joining[-1].version = self._version
                 count += 1
         return joining
 
-    def _one_token(self, joining: list[Row]) -> None:
-        if joining:
-            _extend(joining, self._decoder.prefill(joining))
-        else:
-            _extend(self._decoder.rows, self._decoder.decode())
+    def _step(self, joining: list[Row]) -> None:
+        self._decoder.step(joining)
         self._decoder.drop_finished()
 
     async def abort(self) -> None:
@@ -213,19 +178,23 @@ class TorchEngine:
     async def finish_update(self, version: int) -> None:
         if version != self._version or self._loaded:
             refuse_missing(version, self._expected - self._loaded)
+        self._decoder.drop_cached()
         self._version, self._paused = version, False
         self._wake()
 
     def peak_memory_gb(self) -> float:
         return peak_memory_gb()
 
-    async def offload(self) -> None:
+    async def offload(self, keep_weights: bool = False) -> None:
         self._decoder.release()
-        await self._on_thread(self.model.to, "cpu")
+        if not keep_weights:
+            await self._on_thread(self.model.to, "cpu")
         torch.cuda.empty_cache()
 
     async def onload(self) -> None:
-        await self._on_thread(self.model.to, self._device)
+        if self.model.device.type != self._device.type:
+            await self._on_thread(self.model.to, self._device)
+            await self._on_thread(self.kernels.arrange_weights)
 
     async def close(self) -> None:
         await self.abort()

@@ -1,7 +1,6 @@
 """A transformers model, run with our attention in place of its own wherever that gives the same logits."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,11 @@ from transformers import (
     AutoModelForSequenceClassification,
 )
 
-from relax.backends.attention import PackAttention
 from relax.backends.models import load_config, model_folder, quiet_transformers, sees_images
 from relax.backends.packing import Pack
 from relax.backends.score_head import SCORE, new_score_head
-from relax.backends.torch import llama
-from relax.backends.torch.llama import Attend
-from relax.backends.torch.native.attention import NativeAttention
-from relax.backends.torch.native.library import kernels_for
+from relax.backends.torch.choice import Heads, first_kernels, triton_kernels
+from relax.backends.torch.kernels import Attend, indices
 from relax.backends.torch.vision import Vision
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -69,22 +65,32 @@ def load_model(name: str, settings: Settings, dtype: torch.dtype) -> Any:
 
 
 class Network:
-    """`fast` says whether `hidden` and `head` may be used. Otherwise only the model's own forward is correct."""
+    """`fast` says whether the model may be run through `kernels`. Otherwise only its own forward is correct."""
 
-    def __init__(self, model: Any, settings: Settings, role: str, *, stock_layers: bool = False) -> None:
-        """`stock_layers`: something has been, or will be, hooked into the model's own layers."""
+    def __init__(
+        self, model: Any, settings: Settings, role: str, device: torch.device, *, hooked: bool = False
+    ) -> None:
+        """`device` is where it will compute. `hooked`: something has been, or will be, hooked into its layers."""
         self.model, self.scores = model, hasattr(model, "score")
         self.head: torch.nn.Module = model.score if self.scores else model.get_output_embeddings()
         self.vision = Vision(model, settings) if sees_images(model.config) else None
-        self.fused = llama.covers(model) and not stock_layers
-        """Whether the fast path runs our own layers, too."""
         self.cache_shapes: list[tuple[torch.Size, torch.Size]] = []
         """For each layer, the shapes of one token's key and value."""
-        obstacle = None if self.vision else self._declared_obstacle(settings) or self._try_fast_path()
-        self.fast = not (obstacle or self.vision)
-        if obstacle:
-            name = type(model).__name__
-            logger.warning("The %s runs %s on the plain path, which is correct but slower: %s.", role, name, obstacle)
+        self._heads: Heads = set()
+        name, choice, dtype = type(model).__name__, settings.kernels, getattr(torch, settings.dtype_on(device.type))
+        self.kernels = first_kernels(model, choice, device, dtype, hooked=hooked)
+        obstacle = "it sees images" if self.vision else self._declared_obstacle(settings) or self._try_fast_path()
+        self.fast = not obstacle
+        if self.fast and (choice == "triton" or (choice == "auto" and device.type == "cuda")):
+            found = triton_kernels(model, self._heads, device, dtype)
+            obstacle, self.kernels = (found, self.kernels) if isinstance(found, str) else (None, found)
+        if obstacle and choice in ("triton", "native"):
+            raise UsageError(f"the {role} cannot run {name} with --kernels {choice}: {obstacle}.")
+        if obstacle and not self.vision:
+            path = "torch's kernels instead of Triton's" if self.fast else "the plain path"
+            logger.warning("The %s runs %s on %s, which is correct but slower: %s.", role, name, path, obstacle)
+        elif self.kernels.name == "triton":
+            logger.info("The %s runs %s on the Triton kernels.", role, name)
 
     @property
     def device(self) -> torch.device:
@@ -95,7 +101,7 @@ class Network:
         return self.model.dtype
 
     def tensor(self, values: Any) -> torch.Tensor:
-        return torch.tensor(np.asarray(values), dtype=torch.int64, device=self.device)
+        return indices(values, self.device)
 
     def outputs(self, rows: Any, images: tuple[bytes, ...] = (), last: int = 0) -> torch.Tensor:
         """The model's own logits or scores for rows of one length, at their `last` positions, or all."""
@@ -105,28 +111,10 @@ class Network:
         seen = self.vision.inputs(ids, images) if self.vision else {}
         return self.model(input_ids=ids, use_cache=False, logits_to_keep=last, **seen).logits[:, -last:]
 
-    def hidden(self, tokens: Any, positions: Any, attend: Attend, wanted: Any) -> torch.Tensor:
-        """The last hidden state of the tokens at the wanted places."""
-        tokens, positions, wanted = map(self.tensor, (tokens, positions, wanted))
-        if self.fused:
-            return llama.hidden(self.model, tokens, positions, attend, wanted)
-        inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        states = self.model.base_model(**inputs, use_cache=False, relax_attend=attend).last_hidden_state
-        return states[0].index_select(0, wanted)
-
-    def hidden_of_pack(
-        self, pack: Pack, wanted: Any, on_keys: Callable[[int, torch.Tensor, torch.Tensor], None] | None = None
-    ) -> torch.Tensor:
-        """`on_keys` is called with each layer's keys and values."""
-        library = self.fused and kernels_for(self.model.base_model.layers[0].self_attn.head_dim)
-        attention = NativeAttention(pack, library) if library else PackAttention(pack, self.device, self.dtype)
-
-        def attend(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
-            if on_keys:
-                on_keys(layer, k, v)
-            return attention(q, k, v, scale)
-
-        return self.hidden(pack.tokens, pack.positions, attend, wanted)
+    def hidden(self, pack: Pack, wanted: Any, attend: Attend | None = None) -> torch.Tensor:
+        """The last hidden state of the pack's tokens at the wanted places."""
+        tokens, positions, wanted = map(self.tensor, (pack.tokens, pack.positions, wanted))
+        return self.kernels.hidden(tokens, positions, attend or self.kernels.pack_attention(pack), wanted)
 
     def _declared_obstacle(self, settings: Settings) -> str | None:
         """Finds obstacles that a short trial would miss, since they need long sequences or large logits."""
@@ -154,15 +142,19 @@ class Network:
         sequences = [np.array([3, 1, 4, 1, 5]), np.array([3, 1, 4, 9, 2])]
         expected = self.outputs(sequences).float()
         own, pack, layers = config._attn_implementation, Pack.of(sequences), []
+        attend = self.kernels.pack_attention(pack)
 
-        def note(layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        def note(layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
             layers.append(layer)
-            self.cache_shapes.append((key.shape[1:], value.shape[1:]))
+            self.cache_shapes.append((k.shape[1:], v.shape[1:]))
+            self._heads.add((q.shape[1:], k.shape[1:], v.shape[1:]))
+            return attend(layer, q, k, v, scale)
 
         obstacle = "it does not let its attention be replaced"
         try:
             self.model.set_attn_implementation("relax")
-            logits = self.head(self.hidden_of_pack(pack, np.concatenate(pack.paths), note)).view_as(expected).float()
+            hidden = self.hidden(pack, range(len(pack.tokens)), note)
+            logits = self.head(hidden)[self.tensor(pack.paths)].float()
         except Exception as error:
             obstacle = str(error) if isinstance(error, NotImplementedError) else obstacle
         else:

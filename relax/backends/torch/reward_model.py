@@ -16,8 +16,10 @@ class ScoreHeadModel:
         settings, device = settings.for_score_head(settings.reward_model or ""), "cuda" if num_gpus else "cpu"
         check_dtype(settings, device)
         model = load_model(settings.hf_checkpoint, settings, getattr(torch, settings.dtype_on(device))).to(device)
-        self._model = LogProbModel(Network(model, settings, "reward model"), 1.0)
-        self._budget = settings.max_tokens_per_gpu if num_gpus else CPU_PASS_TOKENS
+        network = Network(model, settings.replace(kernels="auto"), "reward model", model.device)
+        network.kernels.arrange_weights()
+        self._model = LogProbModel(network, 1.0)
+        self._budget = settings.pass_tokens if num_gpus else CPU_PASS_TOKENS
 
     @torch.no_grad()
     def scores(self, batch: Batch) -> list[float]:

@@ -29,11 +29,9 @@ def _nucleus(probs: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, tor
     return weights * (weights.cumsum(-1) - weights < sampling.top_p), ids
 
 
-def sample(logits: torch.Tensor, sampling: Sampling, draws: list[float]) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each row. A row's token depends on nothing but its logits and its draw."""
+def _sample_alike(logits: torch.Tensor, sampling: Sampling, uniform: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     logits = logits.float()
     log_probs = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
-    uniform = torch.tensor(draws, device=logits.device)
     if sampling.temperature == 0:
         tokens = log_probs.argmax(-1, keepdim=True)
     elif sampling.top_k > 0 or sampling.top_p < 1:
@@ -41,4 +39,20 @@ def sample(logits: torch.Tensor, sampling: Sampling, draws: list[float]) -> tupl
         tokens = ids.gather(-1, _invert(weights, uniform))
     else:
         tokens = _invert(log_probs.exp(), uniform)
-    return tokens[:, 0].tolist(), log_probs.gather(-1, tokens)[:, 0].tolist()
+    return tokens[:, 0], log_probs.gather(-1, tokens)[:, 0]
+
+
+def sample(logits: torch.Tensor, options: torch.Tensor, draws: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A token and its log-prob for each row, from nothing but that row's logits, options and uniform draw.
+
+    A row's options are its temperature, top-p and top-k.
+    """
+    alike: dict[Sampling, list[int]] = {}
+    for index, (temperature, top_p, top_k) in enumerate(options.tolist()):
+        alike.setdefault(Sampling(1, temperature, top_p, int(top_k)), []).append(index)
+    if len(alike) == 1:
+        return _sample_alike(logits, next(iter(alike)), draws)
+    tokens, log_probs = torch.empty_like(draws, dtype=torch.int64), torch.empty_like(draws)
+    for sampling, rows in alike.items():
+        tokens[rows], log_probs[rows] = _sample_alike(logits[rows], sampling, draws[rows])
+    return tokens, log_probs

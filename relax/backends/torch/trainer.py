@@ -14,7 +14,9 @@ from relax.algorithms.interface import Loss, LossInputs
 from relax.backends.packing import CPU_PASS_TOKENS
 from relax.backends.protocols import Rank, Update
 from relax.backends.sync.contents import stored_buffers
+from relax.backends.torch import budget
 from relax.backends.torch.activations import offloading, recompute_layers
+from relax.backends.torch.kernels import in_llama_family
 from relax.backends.torch.lora import Adapter
 from relax.backends.torch.micro_batches import assign_to_ranks, plan_micro_batches
 from relax.backends.torch.network import Network, load_model
@@ -39,8 +41,7 @@ class TorchTrainer:
             for parameter in vision_tower(self.model):
                 parameter.requires_grad_(False)
         self._adapter = Adapter(self.model, settings) if settings.lora_rank else None
-        if settings.recompute == "full":
-            recompute_layers(self.model)
+        self._recompute = settings.recompute == "full"
         self._policy, self._sharding = self._wrap(self.model, "trainer")
         self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._sharding)
         self._reference: tuple[LogProbModel, Unsharded] | None = None
@@ -49,15 +50,44 @@ class TorchTrainer:
             self._reference = self._wrap(model.requires_grad_(False), "reference")
         roots = [self._sharding.root, self._reference[1].root] if self._reference else [self._sharding.root]
         self._root_devices = [(root, next(root.parameters()).device) for root in roots]
+        self._arrange_weights()
+
+    def _arrange_weights(self) -> None:
+        if not self._sharding.sharded:
+            for model in [self._policy, self._reference[0]] if self._reference else [self._policy]:
+                model.network.kernels.arrange_weights()
 
     def _wrap(self, model: Any, role: str) -> tuple[LogProbModel, Unsharded]:
         settings, sharded, trained = self._settings, self._rank.world_size > 1, role == "trainer"
-        hooked = bool(self._adapter) or settings.recompute == "full" or self._dtype != torch.float32
-        stock = sharded or (trained and hooked)
-        network = Network(model if sharded else model.to(self._device), settings, role, stock_layers=stock)
+        hooked = sharded or (trained and (bool(self._adapter) or self._recompute))
+        network = Network(model if sharded else model.to(self._device), settings, role, self._device, hooked=hooked)
+        if trained and (self._recompute or (network.fast and budget.free_bytes(self._device) is not None)):
+            recompute_layers(model, lambda: self._recompute)
         replay = trained and settings.use_rollout_routing_replay
         sharding = Sharded(model, self._rank, settings, self._dtype) if sharded else Unsharded(model, self._rank)
         return LogProbModel(network, settings.rollout_temperature, replay_routing=replay), sharding
+
+    def _pass_tokens(self, batch: Batch) -> int:
+        """By default, what the GPU's free memory holds. This may also turn recomputation on or off."""
+        settings, network, free = self._settings, self._policy.network, budget.free_bytes(self._device)
+        if free is None or settings.max_tokens_per_gpu or not network.fast:
+            return settings.pass_tokens
+        free -= sum(
+            master.nbytes for master in self.optimizer.masters.values() if master.device.type == self._device.type
+        )
+        if self._sharding.sharded and not settings.fsdp_reshard_after_forward:
+            free -= self._dtype.itemsize * sum(parameter.numel() for parameter in self.model.parameters())
+        # The model's own layers keep more than ours, some of it in fp32.
+        lean = network.kernels.name == "triton" and in_llama_family(self.model) and not self._adapter
+        recompute = True if settings.recompute == "full" else False if settings.use_rollout_routing_replay else None
+        tokens, self._recompute = budget.plan_budget(
+            self.model.config,
+            min(self._sharding.all_gather_object(free)),
+            self._dtype.itemsize * (1 if lean else 2),
+            max((len(t.tokens) for t in batch), default=0),
+            recompute,
+        )
+        return tokens
 
     def _micro_batches(
         self, log_prob_model: LogProbModel, batch: Batch, max_tokens: int
@@ -91,11 +121,11 @@ class TorchTrainer:
 
     @torch.no_grad()
     def log_probs(self, batch: Batch, *, reference: bool = False) -> list[Floats]:
-        budget = self._settings.log_probs_max_tokens_per_gpu or self._settings.max_tokens_per_gpu
+        tokens = self._settings.log_probs_max_tokens_per_gpu or self._pass_tokens(batch)
         found: dict[int, Floats] = {}
         model = self._as_reference() if reference else contextlib.nullcontext((self._policy, self._sharding))
         with model as (log_prob_model, sharding):
-            for indices, part, _ in self._micro_batches(log_prob_model, batch, budget):
+            for indices, part, _ in self._micro_batches(log_prob_model, batch, tokens):
                 found.update(zip(indices, _by_trajectory(sharding.run(log_prob_model, part)[0], part), strict=True))
         return self._in_order(found)
 
@@ -104,7 +134,7 @@ class TorchTrainer:
         log_probs: dict[int, Floats] = {}
         entropies: dict[int, Floats] = {}
         self.optimizer.begin(lr)
-        for indices, part, is_real in self._micro_batches(self._policy, batch, self._settings.max_tokens_per_gpu):
+        for indices, part, is_real in self._micro_batches(self._policy, batch, self._pass_tokens(batch)):
             with offloading() if self._settings.activation_offload else contextlib.nullcontext():
                 inputs = LossInputs.of(part, *self._sharding.run(self._policy, part, loss.differentiates_entropy))
             share = loss(inputs) * is_real
@@ -162,3 +192,4 @@ class TorchTrainer:
         for root, device in self._root_devices:
             root.to(device)
         self.optimizer.move_to(self._root_devices[0][1])
+        self._arrange_weights()

@@ -55,7 +55,8 @@ def render(run: Run, *, samples: bool = True) -> str:
         columns |= {f"{name}.{i}": values for i, values in enumerate(vector.T[:32])}
     charts = {name: chart for name, values in columns.items() if (chart := draw(name, steps, values, x))}
     groups = {title: _matching(charts, patterns) for title, patterns in _GROUPS.items()}
-    timing = _matching(charts, ["step_time_s", "generation_time_s", "optimization_time_s", "sync_time_s"])
+    stages = ["step_time_s", "generation_time_s", "optimization_time_s", "sync_time_s"]
+    timing = _matching(charts, [*stages, "tokens_per_s", "mfu"])
     placed = {chart.metric for group in (*groups.values(), timing) for chart in group}
     shown, left_out = _samples(run, diagnosis.findings) if samples else ([], False)
     style, script = _asset("report.css"), _asset("report.js")

@@ -66,6 +66,7 @@ class TrainerActor:
         enable_in_train_actor()
         self._settings = settings
         self._sender: tuple[list[str], Sender | ZeroCopySender] | None = None
+        self._zero_copy: ZeroCopySender | None = None
 
     def introduce(self) -> tuple[int, int]:
         """This process's id, and a free port on its node."""
@@ -116,25 +117,28 @@ class TrainerActor:
 
     def _make_sender(self, receivers: list[Receiver], scratch: Path) -> Sender | ZeroCopySender:
         from relax.backends.sync import make_sender
-        from relax.backends.sync.receiver import this_host
-        from relax.backends.sync.zero_copy import ZeroCopySender, can_share
+        from relax.backends.sync.zero_copy import ZeroCopySender, can_share, is_beside
 
         device, address = self._rank.device, self._rank.master_address
-        beside = all(receiver.device == "cpu" and receiver.host == this_host() for receiver in receivers)
+        beside = all(is_beside(receiver, device) for receiver in receivers)
         if self._rank.world_size == 1 and beside and can_share(self._settings, device):
-            return ZeroCopySender(receivers)
+            self._zero_copy = self._zero_copy or ZeroCopySender(receivers[0], device)
+            self._zero_copy.engines = len(receivers)
+            return self._zero_copy
         return make_sender(self._settings, receivers, device=device, address=address, scratch=scratch)
 
     def _close_sender(self) -> None:
-        if self._sender:
-            self._sender[1].close()
+        from relax.backends.sync import Sender
+
+        if self._sender and isinstance(sender := self._sender[1], Sender):
+            sender.close()
         self._sender = None
 
     def save(self, folder: Path) -> None:
         self._trainer.save(folder)
 
-    def offload(self) -> None:
-        self._trainer.offload()
+    def offload(self) -> bool:
+        return self._trainer.offload()
 
     def onload(self) -> None:
         self._trainer.onload()
@@ -185,8 +189,8 @@ class EngineActor:
     async def health(self) -> int:
         return await self._engine.health()
 
-    async def offload(self) -> None:
-        await self._engine.offload()
+    async def offload(self, keep_weights: bool) -> None:
+        await self._engine.offload(keep_weights)
 
     async def onload(self) -> None:
         await self._engine.onload()

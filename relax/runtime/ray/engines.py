@@ -205,13 +205,14 @@ class RayEngines:
     async def prepare_for_training(self) -> None:
         await self.weights_lock.acquire()
         if self._placer.layout.colocate:
-            await self._each(await self._each(list(self._registry.members.values()), "pause"), "offload")
+            paused = await self._each(list(self._registry.members.values()), "pause")
+            await self._each(paused, "offload", self._trainers.both_fit)
             await self._trainers.call("onload")
 
     async def update_weights(self, version: int) -> None:
         members = list(self._registry.members.values())
         if self._placer.layout.colocate:
-            await self._trainers.call("offload")
+            await self._trainers.offload()
             await self._each(members, "onload")
         self._version = version
         await self._send_weights(members)

@@ -62,7 +62,7 @@ class RayRuntime:
         async with self.engines.weights_lock:
             await self.trainers.start(self._checkpoint.folder if self._checkpoint else None)
             if self._placer.layout.colocate:
-                await self.trainers.call("offload")
+                await self.trainers.offload()
         ranks = self.trainers.placements
         nodes, gpus = [rank.ip for rank in ranks], [rank.gpus for rank in ranks]
         self._recorder.log_event("trainer_started", dtype=self.dtype, pids=self.trainers.pids, nodes=nodes, gpus=gpus)
@@ -75,7 +75,7 @@ class RayRuntime:
             self._recorder.log_event("routes", None, **dict.fromkeys(roles, self.app.url))
 
     async def _supervise(self) -> None:
-        if self._placer.layout.colocate:  # An engine sizes its cache by the memory that it finds free.
+        if self._placer.layout.colocate:  # An engine may need the memory that the trainer frees.
             await self._trainer_ready.wait()
         try:
             await self.engines.supervise()

@@ -37,6 +37,8 @@ class RayTrainers:
         ]
         self.pids: list[int] = []
         self.status: dict[str, Any] = {"step": None, "training": False}
+        self.both_fit = False
+        """Whether the ranks stay on their GPUs beside colocated engines."""
 
     async def start(self, checkpoint: Path | None) -> None:
         seconds = self._settings.startup_timeout
@@ -60,6 +62,9 @@ class RayTrainers:
 
     async def save(self, folder: Path) -> None:
         await self.call("save", folder)
+
+    async def offload(self) -> None:
+        self.both_fit = all(await self.call("offload"))
 
     async def assess(self, batch: Batch) -> dict[str, float]:
         return (await self.call("assess", ray.put(batch)))[0]

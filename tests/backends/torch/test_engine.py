@@ -201,12 +201,11 @@ def test_sampling_follows_the_distribution_of_transformers(top_k, top_p):
     tempered = expected = TemperatureLogitsWarper(0.8)(None, logits)
     expected = TopKLogitsWarper(top_k)(None, expected) if top_k > 0 else expected
     expected = TopPLogitsWarper(top_p)(None, expected).softmax(-1)[0]
-    drawn, log_probs = sample(
-        logits.expand(count, -1), Sampling(1, 0.8, top_p, top_k), np.linspace(0, 1, count).tolist()
-    )
-    torch.testing.assert_close(torch.tensor(drawn).bincount(minlength=600) / count, expected, atol=2 / count, rtol=0)
+    options = torch.tensor([0.8, top_p, top_k]).expand(count, -1)
+    drawn, log_probs = sample(logits.expand(count, -1), options, torch.linspace(0, 1, count))
+    torch.testing.assert_close(drawn.bincount(minlength=600) / count, expected, atol=2 / count, rtol=0)
     assert (expected[drawn] > 0).all()
-    torch.testing.assert_close(torch.tensor(log_probs), tempered.log_softmax(-1)[0, drawn])
+    torch.testing.assert_close(log_probs, tempered.log_softmax(-1)[0, drawn])
 
 
 @pytest.mark.gpu

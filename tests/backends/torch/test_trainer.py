@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from relax.backends.protocols import Rank
-from relax.backends.torch import scoring
+from relax.backends.torch import kernels
 from relax.backends.torch.trainer import TorchTrainer
 from relax.config.settings import Settings
 from tests.backends.torch.helpers import make_trainer, padded_scores, random_batch, stock_model, update
@@ -47,7 +47,7 @@ def test_gradient_equals_a_padded_forward_for_any_split(tiny_model, split, seed)
 
 @pytest.mark.parametrize("entropy_coef", [0, 0.3])
 def test_gradient_with_temperature_entropy_and_a_chunked_vocabulary(tiny_model, monkeypatch, entropy_coef):
-    monkeypatch.setattr(scoring, "CHUNK_LOGITS", 258 * 17)
+    monkeypatch.setattr(kernels, "CHUNK_LOGITS", 258 * 17)
     batch = random_batch()
     expected = stock_gradients(stock_model(tiny_model), batch, 0.7, entropy_coef)
     found = gradients(make_trainer(tiny_model, rollout_temperature=0.7), batch, entropy_coef=entropy_coef)

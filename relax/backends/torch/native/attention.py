@@ -3,7 +3,6 @@
 import ctypes
 from typing import Any
 
-import numpy as np
 import torch
 
 from relax.backends.packing import Pack
@@ -24,9 +23,7 @@ class NativeAttention:
     """A replacement for `PackAttention` that calls the C kernels."""
 
     def __init__(self, pack: Pack, library: ctypes.CDLL) -> None:
-        self.library, ends = library, np.empty(len(pack.tokens), np.int64)
-        for index, _ in pack.tails:
-            ends[pack.paths[index]] = pack.paths[index][-1] + 1
+        self.library, ends = library, pack.reader_ends
         self._ends, self._threads = torch.from_numpy(ends), torch.get_num_threads()
         self._scores = torch.empty(self._threads, 2, len(ends) + BAND, BAND)
         self._seen = torch.empty(self._threads, len(ends), dtype=torch.int64)

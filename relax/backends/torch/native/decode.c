@@ -4,11 +4,13 @@
 
 #include "product.h"
 
+enum { PAGE = 16 };  // PAGE_TOKENS in pages.py.
+
 typedef struct {
-  int64_t rows, hidden, inner, heads, key_heads, head_size, cache_length;
+  int64_t rows, hidden, inner, heads, key_heads, head_size, table_width;
   double epsilon, scale;
   const int64_t *positions;
-  const int64_t *leaders, *shared;  // A row reads its first `shared` keys from its leader's slot, which is in cache.
+  const int64_t *table;  // Each row's pages.
   const float *cos, *sin;
   float *x;
   float *flat, *panels, *query, *key, *value, *gate, *up;  // Scratch.
@@ -17,7 +19,7 @@ typedef struct {
 typedef struct {
   const float *attention_norm, *q, *k, *v, *o, *q_bias, *k_bias, *v_bias, *o_bias, *q_norm, *k_norm;
   const float *mlp_norm, *gate, *up, *down;
-  float *keys, *values;  // [slot, key head, cache length, head size]
+  float *keys, *values;  // [page, key head, PAGE, head size]
 } Layer;
 
 static void normalize(const float *x, const float *weight, int64_t size, float epsilon, float *out) {
@@ -45,8 +47,13 @@ static void encode_position(const Step *s, int64_t row, const float *norm, float
 }
 
 typedef struct {
-  int64_t lead, own, shared, span;
+  const int64_t *pages;
+  int64_t key_head, span;
 } Path;
+
+INLINE int64_t place(const Step *s, Path path, int64_t position) {
+  return ((path.pages[position / PAGE] * s->key_heads + path.key_head) * PAGE + position % PAGE) * s->head_size;
+}
 
 // One head, a stretch of keys at a time. `width` vectors of the result stay in registers.
 INLINE void attend(int width, const Step *s, const Layer *layer, Path path, const float *query, float *out) {
@@ -55,14 +62,14 @@ INLINE void attend(int width, const Step *s, const Layer *layer, Path path, cons
   float weights[STRETCH], peak = -INFINITY, sum = 0;
   memset(out, 0, size * sizeof(float));
   for (int64_t start = 0, count; start < path.span; start += count) {
-    count = least(STRETCH, (start < path.shared ? path.shared : path.span) - start);
-    int64_t offset = (start < path.shared ? path.lead : path.own) + start * size;
-    const float *keys = layer->keys + offset, *values = layer->values + offset;
+    count = least(STRETCH, path.span - start);
+    int64_t places[STRETCH];
+    for (int64_t t = 0; t < count; t++) places[t] = t % PAGE ? places[t - 1] + size : place(s, path, start + t);
     float before = peak;
     for (int64_t t = 0; t < count; t++) {
       vec products = {0};
       for (int64_t d = 0; d < size; d += width * LANES) {
-        const float *key = keys + t * size + d;
+        const float *key = layer->keys + places[t] + d;
         UNROLL for (int v = 0; v < width * LANES; v += LANES) products += AT(query + d + v) * AT(key + v);
       }
       weights[t] = total(products) * (float)s->scale;
@@ -77,7 +84,7 @@ INLINE void attend(int width, const Step *s, const Layer *layer, Path path, cons
       vec kept[64 / LANES];
       UNROLL for (int v = 0; v < width; v++) kept[v] = AT(out + d + v * LANES) * fade;
       for (int64_t t = 0; t < count; t++) {
-        UNROLL for (int v = 0; v < width; v++) kept[v] += weights[t] * AT(values + t * size + d + v * LANES);
+        UNROLL for (int v = 0; v < width; v++) kept[v] += weights[t] * AT(layer->values + places[t] + d + v * LANES);
       }
       UNROLL for (int v = 0; v < width; v++) AT(out + d + v * LANES) = kept[v];
     }
@@ -86,15 +93,15 @@ INLINE void attend(int width, const Step *s, const Layer *layer, Path path, cons
 }
 
 static void attention(const Step *s, const Layer *layer) {
-  int64_t size = s->head_size, group = s->heads / s->key_heads, room = s->cache_length * size;
+  int64_t size = s->head_size, group = s->heads / s->key_heads;
 #pragma omp for collapse(2) schedule(guided, 2)
   for (int64_t key_head = 0; key_head < s->key_heads; key_head++)
     for (int64_t row = 0; row < s->rows; row++) {
-      int64_t own = row * s->key_heads + key_head, lead = s->leaders[row] * s->key_heads + key_head;
-      Path path = {lead * room, own * room, s->shared[row], s->positions[row] + 1};
+      Path path = {s->table + row * s->table_width, key_head, s->positions[row] + 1};
+      int64_t own = row * s->key_heads + key_head, newest = place(s, path, s->positions[row]);
       encode_position(s, row, layer->k_norm, s->key + own * size);
-      memcpy(layer->keys + path.own + s->positions[row] * size, s->key + own * size, size * sizeof(float));
-      memcpy(layer->values + path.own + s->positions[row] * size, s->value + own * size, size * sizeof(float));
+      memcpy(layer->keys + newest, s->key + own * size, size * sizeof(float));
+      memcpy(layer->values + newest, s->value + own * size, size * sizeof(float));
       for (int64_t at = own * group * size; at < (own + 1) * group * size; at += size) {
         encode_position(s, row, layer->q_norm, s->query + at);
         if (size % 64)

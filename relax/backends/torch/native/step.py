@@ -1,15 +1,16 @@
 """A decoding pass through decode.c, over a transformers model's own parameters."""
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from relax.backends.torch.kv_cache import KVCache
 from relax.backends.torch.native.library import WIDEST_VECTOR, address, kernels_for
+from relax.backends.torch.pages import PAGE_TOKENS
 
-SIZES = ("rows", "hidden", "inner", "heads", "key_heads", "head_size", "cache_length")
-BUFFERS = ("positions", "leaders", "shared", "cos", "sin", "x", "flat", "panels", "query", "key", "value", "gate", "up")
+SIZES = ("rows", "hidden", "inner", "heads", "key_heads", "head_size", "table_width")
+BUFFERS = ("positions", "table", "cos", "sin", "x", "flat", "panels", "query", "key", "value", "gate", "up")
 
 
 class _Step(ctypes.Structure):
@@ -40,32 +41,29 @@ class NativeStep:
 
     @classmethod
     def of(cls, model: Any) -> "NativeStep | None":
-        """For a model that `llama.covers`."""
+        """For a model of the Llama family."""
         config, attention = model.config, model.base_model.layers[0].self_attn
         library = kernels_for(config.hidden_size, config.intermediate_size, attention.head_dim)
         return cls(model, library) if library else None
 
     def __call__(
-        self, tokens: torch.Tensor, places: torch.Tensor, cache: Sequence[Sequence[torch.Tensor]]
+        self, cache: KVCache, tokens: torch.Tensor, positions: torch.Tensor, table: torch.Tensor
     ) -> torch.Tensor:
-        """Row i writes to slot i of the cache. Returns the logits of the next tokens.
-
-        `places` is [3, rows]: each row's position, the slot with which it shares a prefix, and that prefix's length.
-        """
+        """Returns the logits of each row's next token."""
         config, body, rows = self._model.config, self._model.base_model, len(tokens)
-        attention, (slots, key_heads, length, size) = body.layers[0].self_attn, cache[0][0].shape
-        assert rows <= slots and places[0].max() < length
+        attention, (_, key_heads, _, size) = body.layers[0].self_attn, cache.layers[0][0].shape
+        assert positions.max() < table.shape[1] * PAGE_TOKENS and table.max() < cache.pages
         x = body.embed_tokens(tokens)
-        cos, sin = body.rotary_emb(x, places[:1])
+        cos, sin = body.rotary_emb(x, positions[None])
         sizes = config.hidden_size, config.intermediate_size, config.num_attention_heads
         scratch = torch.empty(7, rows + -rows % WIDEST_VECTOR, max(sizes[0], sizes[1], sizes[2] * size))
         step = _Step(
-            *(rows, *sizes, key_heads, size, length, config.rms_norm_eps, attention.scaling),
-            *(address(each, torch.int64) for each in places),
+            *(rows, *sizes, key_heads, size, table.shape[1], config.rms_norm_eps, attention.scaling),
+            *(address(each, torch.int64) for each in (positions, table)),
             *map(address, (cos, sin, x, *scratch)),
         )
         threads = torch.get_num_threads()
-        for parameters, stored in zip(self._layers, cache, strict=True):
+        for parameters, stored in zip(self._layers, cache.layers, strict=True):
             pointers = list(map(address, (*parameters, *stored)))
             self._library.decode_layer(ctypes.byref(step), (ctypes.c_void_p * len(pointers))(*pointers), threads)
         head = self._model.lm_head.weight

@@ -3,26 +3,14 @@
 On a CPU, the stock layers' element-wise work takes a third of training time, and their Python a fifth of decoding.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from relax.backends.torch.fused import GatedMLP, RMSNorm, Rotate
-from relax.backends.torch.products import linear
-
-FAMILY = ("llama", "mistral", "qwen2", "qwen3")
-
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
-"""Attention of one layer: (layer, query, key, value, scale), all as [tokens, heads, head size]."""
-
-
-def covers(model: Any) -> bool:
-    config = model.config
-    stock = config.model_type in FAMILY and type(model).__module__.startswith("transformers.models.")
-    plain = stock and config.hidden_act == "silu" and not getattr(config, "mlp_bias", False)
-    return plain and model.device.type == "cpu" and model.dtype == torch.float32
+from relax.backends.torch.kernels import Attend
+from relax.backends.torch.native.fused import GatedMLP, RMSNorm, Rotate
+from relax.backends.torch.native.products import linear
 
 
 def _normed(x: torch.Tensor, norm: Any) -> torch.Tensor:

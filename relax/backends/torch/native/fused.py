@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from relax.backends.torch.native.gate import gated, gated_backward
-from relax.backends.torch.products import linear, product
+from relax.backends.torch.native.products import linear, product
 
 # This many rows of logits stay in a core's cache between the softmax and the entropy.
 CACHED_ROWS = 8

@@ -1,0 +1,49 @@
+"""Chooses the kernels of a model, as --kernels says."""
+
+import logging
+from typing import Any
+
+import torch
+
+from relax.backends.torch.kernels import Kernels, in_llama_family
+from relax.backends.torch.native.kernels import NativeKernels
+from relax.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+Heads = set[tuple[torch.Size, ...]]
+"""The shapes of one token's query, key and value, for each kind of layer."""
+
+
+def first_kernels(model: Any, choice: str, device: torch.device, dtype: torch.dtype, *, hooked: bool) -> Kernels:
+    """Those for the model's first pass. `hooked`: something is hooked into its layers, which native ones would skip."""
+    native = in_llama_family(model) and device.type == "cpu" and dtype == torch.float32
+    if choice == "native" and not native:
+        raise UsageError(
+            f"--kernels native is for Llama, Mistral, Qwen2 and Qwen3 in float32 on a CPU, not for "
+            f"{type(model).__name__} in {str(dtype).removeprefix('torch.')} on {device}. Use --kernels auto."
+        )
+    return NativeKernels(model) if native and choice in ("auto", "native") and not hooked else Kernels(model)
+
+
+def triton_kernels(model: Any, heads: Heads, device: torch.device, dtype: torch.dtype) -> Kernels | str:
+    """Returns the reason if they cannot be used."""
+    (query, key, value), *others = heads
+    if others or key != value:
+        return "its heads are not all of one size"
+    try:
+        from relax.backends.torch.triton import products, tiles, trial
+        from relax.backends.torch.triton.attention import HeadShape
+        from relax.backends.torch.triton.kernels import TritonKernels
+
+        if device.type == "cuda":
+            products.turn_off_split_k()
+        elif not tiles.INTERPRETED:
+            return "on a CPU they run only under TRITON_INTERPRET=1"
+        shape = HeadShape(query[0], key[0], key[1], dtype)
+        return trial.find_fault(model, shape, device) or TritonKernels(model, shape, device)
+    except Exception as error:  # Triton may be missing, or fail to compile for this device or this shape.
+        logger.debug("The trial of the Triton kernels failed.", exc_info=True)
+        return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]}"
+    finally:
+        torch.cuda.empty_cache()

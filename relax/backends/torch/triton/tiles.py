@@ -1,0 +1,27 @@
+"""What the kernels have in common."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# A program of a row-wise kernel takes as many rows as make up this many values.
+TILE_VALUES = 2048
+# The most programs of a backward kernel that each add up a part of a weight's gradient.
+PARTIAL_SUMS = 1024
+
+
+def row_tile(width: int) -> dict[str, int]:
+    columns = triton.next_power_of_2(width)
+    return {"ROWS": max(1, TILE_VALUES // columns), "COLUMNS": columns, "num_warps": 8 if columns > TILE_VALUES else 4}
+
+
+@triton.jit
+def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # The interpreter would multiply the bits of bf16 values as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
