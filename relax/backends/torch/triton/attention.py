@@ -14,10 +14,12 @@ import torch
 import triton
 import triton.language as tl
 
-from relax.backends.torch.triton.tiles import dot, row_tile
+from relax.backends.torch.triton.tiles import AS_WRITTEN, dot, row_tile
 from relax.sample import Ints
 
 LOG2_E = math.log2(math.e)
+# Triton divides the stages between a tile's page numbers and its keys. With fewer, no load overlaps the arithmetic.
+PIPELINE_STAGES = 5
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -46,8 +48,8 @@ class HeadShape(NamedTuple):
 
     @property
     def tile(self) -> int:
-        """Keys in a tile, and also its queries, counting each head. Wider values must fit the same shared memory."""
-        return 64 if self.size * self.dtype.itemsize <= 256 else 32
+        """Keys in a tile, and also its queries, counting each head. A tile has to fit in the registers."""
+        return 64 if self.size <= 128 and self.dtype.itemsize == 2 else 32
 
     @property
     def constants(self) -> dict[str, int]:
@@ -160,7 +162,9 @@ def attend(
     scalars = scale * LOG2_E, table.shape[1], keys.shape[2].bit_length() - 1
     for spans in stages:
         grid = (len(spans) * shape.key_heads,)
-        _forward[grid](*tensors, positions, table, spans, *scalars, **shape.constants, num_stages=3)
+        _forward[grid](
+            *tensors, positions, table, spans, *scalars, **shape.constants, **AS_WRITTEN, num_stages=PIPELINE_STAGES
+        )
     return out, log_totals
 
 

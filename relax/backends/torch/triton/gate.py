@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from relax.backends.torch.triton.tiles import TILE_VALUES, load_float
+from relax.backends.torch.triton.tiles import AS_WRITTEN, TILE_VALUES, load_float
 
 
 @triton.jit
@@ -45,7 +45,7 @@ class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: torch.Tensor) -> torch.Tensor:
         both, out = both.contiguous(), both.new_empty(len(both), both.shape[1] // 2)
-        _forward[(triton.cdiv(out.numel(), TILE_VALUES),)](both, out, *out.shape, TILE_VALUES)
+        _forward[(triton.cdiv(out.numel(), TILE_VALUES),)](both, out, *out.shape, TILE_VALUES, **AS_WRITTEN)
         ctx.save_for_backward(both)
         return out
 

@@ -1,6 +1,8 @@
 """CUDA graphs of a decoding step, one for each shape of batch."""
 
 import logging
+import threading
+import warnings
 from collections.abc import Callable, Hashable
 
 import torch
@@ -11,20 +13,22 @@ Step = Callable[[], None]
 
 
 def refuse_if_it_syncs(step: Step) -> None:
-    """Runs the step, and raises RuntimeError if it makes the host wait for the device. Capturing such a step would fail
-    in a way that can leave the device unusable."""
-    mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        step()
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
+    """Runs the step, and raises if it makes the host wait. A capture that fails can leave the device unusable."""
+    mode, seen = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
+    with warnings.catch_warnings(action="always"):  # The mode is global, so an error could hit another thread.
+        warnings.showwarning = lambda message, *_: seen.append((threading.get_ident(), str(message)))  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if any(thread == threading.get_ident() and "synchronizing CUDA" in text for thread, text in seen):
+        raise RuntimeError("the model's layers wait for results on the host.")
 
 
 class Graphs:
     def __init__(self, device: torch.device) -> None:
-        self._usable = device.type == "cuda"
-        self._warm: set[Hashable] = set()
+        self._usable, self._checked = device.type == "cuda", False
         self._replays: dict[Hashable, Step] = {}
         self._addresses: Hashable = None
         self._pool: tuple[int, int] | None = None
@@ -38,17 +42,16 @@ class Graphs:
             return step
         if shape not in self._replays or addresses() != self._addresses:
             step()  # Compiles the kernels, and makes whatever is allocated at first use.
-            if shape not in self._warm:
-                try:
-                    refuse_if_it_syncs(step)
-                except RuntimeError as error:
-                    logger.info("The engine decodes without CUDA graphs, which is correct but slower: %s", error)
-                    self._usable = False
-                    return step
-                self._warm.add(shape)
             if addresses() != self._addresses:
                 self._replays, self._addresses, self._pool = {}, addresses(), None
-            self._replays[shape] = self._capture(step)
+            try:
+                if not self._checked:
+                    refuse_if_it_syncs(step)
+                self._replays[shape], self._checked = self._capture(step), True
+            except RuntimeError as error:
+                logger.info("The engine decodes without CUDA graphs, which is correct but slower: %s", error)
+                self._usable, self._replays = False, {}
+                return step
         return self._replays[shape]
 
     def _capture(self, step: Step) -> Step:

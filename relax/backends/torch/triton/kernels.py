@@ -18,7 +18,7 @@ from relax.backends.torch.triton.decode_batch import STEPS, BatchShape, DecodeBa
 from relax.backends.torch.triton.graphs import Graphs
 from relax.backends.torch.triton.head import Head
 from relax.backends.torch.triton.pack_attention import TritonPackAttention
-from relax.backends.torch.triton.products import product
+from relax.backends.torch.triton.products import library_is_invariant, product
 from relax.sample import Ints
 
 
@@ -44,6 +44,9 @@ class TritonKernels(Kernels):
         self._own_head = type(head) is torch.nn.Linear and head.bias is None
         self._batches: dict[BatchShape, DecodeBatch] = {}
         self._graphs = Graphs(device)
+        if self._own_head and device.type == "cuda" and heads.dtype != torch.float32:
+            # Its trial takes gigabytes, which are still free now.
+            library_is_invariant(*head.weight.shape, heads.dtype)
         if self._own_layers:
             layers.install(model)
 

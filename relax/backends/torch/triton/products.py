@@ -76,7 +76,7 @@ def turn_off_split_k() -> None:
 
 
 @functools.cache
-def library_is_invariant(outputs: int, features: int, dtype: torch.dtype, device: torch.device) -> bool:
+def library_is_invariant(outputs: int, features: int, dtype: torch.dtype, device: str = "cuda") -> bool:
     """The values are seeded, so that an engine and a trainer on equal cards decide alike."""
     generator, most = torch.Generator(device).manual_seed(0), min(MOST_TRIED_ROWS, MOST_LOGITS // outputs)
     inputs, weight = (
@@ -95,7 +95,7 @@ def library_is_invariant(outputs: int, features: int, dtype: torch.dtype, device
 def product(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`inputs @ weight.T`, outside autograd. In fp32 the order of a sum hardly matters, so the library chooses it."""
     exact = inputs.dtype != torch.float32
-    if exact and not (inputs.is_cuda and library_is_invariant(*weight.shape, weight.dtype, weight.device)):
+    if exact and not (inputs.is_cuda and library_is_invariant(*weight.shape, weight.dtype)):
         return triton_product(inputs, weight)
     return _library_product(inputs, weight)
 

@@ -56,7 +56,7 @@ def _highest_cutoff(
 @triton.jit
 def _draw(
     logits: tl.tensor,
-    options: tl.tensor,
+    row_options: tl.tensor,
     summaries: tl.tensor,
     draws: tl.tensor,
     tokens: tl.tensor,
@@ -64,7 +64,7 @@ def _draw(
     COLUMNS: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    row, peak, mine = logits + index * VOCABULARY, tl.load(summaries + 3 * index), options + 3 * index
+    row, peak, mine = logits + index * VOCABULARY, tl.load(summaries + 3 * index), row_options + 3 * index
     temperature, top_p, top_k = tl.load(mine), tl.load(mine + 1), tl.load(mine + 2)
     sharpness, cutoff = 1 / tl.where(temperature > 0, temperature, 1.0), tl.full([], LOWEST_SCALED, tl.float32)
     total = tl.exp(tl.load(summaries + 3 * index + 1))

@@ -8,11 +8,14 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TILE_VALUES = 2048
 # The most programs of a backward kernel that each add up a part of a weight's gradient.
 PARTIAL_SUMS = 1024
+# Otherwise the compiler may fuse a product and a sum in one row of a tile and not in another.
+AS_WRITTEN = {"enable_fp_fusion": False}
 
 
 def row_tile(width: int) -> dict[str, int]:
     columns = triton.next_power_of_2(width)
-    return {"ROWS": max(1, TILE_VALUES // columns), "COLUMNS": columns, "num_warps": 8 if columns > TILE_VALUES else 4}
+    warps = 8 if columns > TILE_VALUES else 4
+    return {"ROWS": max(1, TILE_VALUES // columns), "COLUMNS": columns, "num_warps": warps} | AS_WRITTEN
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 
-@pytest.fixture(autouse=True)
-def _round_as_a_gpu_does(monkeypatch):
+@pytest.fixture
+def gpu_rounding(monkeypatch):
     """The interpreter cuts fp32 off to make bf16, where a GPU rounds to the nearest."""
 
     def convert(values, source, target, _):
@@ -19,3 +19,9 @@ def _round_as_a_gpu_does(monkeypatch):
         ).numpy()
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.fixture
+def no_trial(monkeypatch):
+    """It takes the interpreter longer than most tests do."""
+    monkeypatch.setattr("relax.backends.torch.triton.trial.find_fault", lambda *_: None)

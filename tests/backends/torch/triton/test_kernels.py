@@ -15,6 +15,7 @@ from relax.backends.torch.triton.pack_attention import TritonPackAttention
 from relax.backends.torch.triton.sampling import sample
 from tests.backends.torch.triton.helpers import DEVICE, randn
 
+pytestmark = pytest.mark.usefixtures("gpu_rounding")
 HEADS = [(6, 2, 24), (7, 1, 16), (3, 3, 80)]
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 
