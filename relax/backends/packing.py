@@ -18,7 +18,7 @@ SHARED_TOKEN_COST = 1 / 16
 # One more pack costs about as much time as this share of a full pack's tokens.
 PACK_COST = 1 / 16
 # On a CPU, a larger micro-batch makes matrix products no faster, and only takes more memory.
-CPU_PASS_TOKENS = 640
+CPU_PASS_TOKENS = 1280
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from relax.backends.torch.kernels import Kernels, in_llama_family
-from relax.backends.torch.native.kernels import NativeKernels
+from relax.backends.torch.native.kernels import NativeKernels, NativeLlamaKernels
 from relax.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -16,14 +16,13 @@ Heads = set[tuple[torch.Size, ...]]
 
 
 def first_kernels(model: Any, choice: str, device: torch.device, dtype: torch.dtype, *, hooked: bool) -> Kernels:
-    """Those for the model's first pass. `hooked`: something is hooked into its layers, which native ones would skip."""
-    native = in_llama_family(model) and device.type == "cpu" and dtype == torch.float32
-    if choice == "native" and not native:
-        raise UsageError(
-            f"--kernels native is for Llama, Mistral, Qwen2 and Qwen3 in float32 on a CPU, not for "
-            f"{type(model).__name__} in {str(dtype).removeprefix('torch.')} on {device}. Use --kernels auto."
-        )
-    return NativeKernels(model) if native and choice in ("auto", "native") and not hooked else Kernels(model)
+    """Those for the model's first pass. `hooked`: something is hooked into its layers, which our own would skip."""
+    if device.type == "cpu" and dtype == torch.float32 and choice in ("auto", "native"):
+        return NativeLlamaKernels(model) if in_llama_family(model) and not hooked else NativeKernels(model)
+    if choice == "native":
+        given = f"{str(dtype).removeprefix('torch.')} on {device.type}"
+        raise UsageError(f"--kernels native computes in float32 on a CPU, not in {given}. Use --kernels auto.")
+    return Kernels(model)
 
 
 def triton_kernels(model: Any, heads: Heads, device: torch.device, dtype: torch.dtype) -> Kernels | str:

@@ -60,6 +60,7 @@ class Kernels:
     decode_steps = 1
     """The most tokens that `decode` adds to a row."""
     sample = staticmethod(sampling.sample)
+    decode_attention: type[DecodeAttention] = DecodeAttention
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -121,4 +122,5 @@ class Kernels:
     ) -> torch.Tensor:
         slots, every = slots_at(table, positions), torch.arange(len(tokens), device=cache.device)
         with cache.recording_experts(slots):
-            return self.logits(self.hidden(tokens, positions, DecodeAttention(cache, slots, positions, table), every))
+            attend = self.decode_attention(cache, slots, positions, table)
+            return self.logits(self.hidden(tokens, positions, attend, every))

@@ -84,8 +84,8 @@ class Network:
         if self.fast and (choice == "triton" or (choice == "auto" and device.type == "cuda")):
             found = triton_kernels(model, self._heads, device, dtype)
             obstacle, self.kernels = (found, self.kernels) if isinstance(found, str) else (None, found)
-        if obstacle and choice in ("triton", "native"):
-            raise UsageError(f"the {role} cannot run {name} with --kernels {choice}: {obstacle}.")
+        if obstacle and choice == "triton":
+            raise UsageError(f"the {role} cannot run {name} with --kernels triton: {obstacle}.")
         if obstacle and not self.vision:
             path = "torch's kernels instead of Triton's" if self.fast else "the plain path"
             logger.warning("The %s runs %s on %s, which is correct but slower: %s.", role, name, path, obstacle)

@@ -58,6 +58,7 @@ class PrefillAttention(_Paged):
 class DecodeAttention(_Paged):
     def __init__(self, cache: KVCache, slots: torch.Tensor, positions: torch.Tensor, table: torch.Tensor) -> None:
         super().__init__(cache, slots, table)
+        self._positions = positions
         self._mask = _mask(positions[:, None, None], table.shape[1] * PAGE_TOKENS, self._dtype)
 
     def __call__(

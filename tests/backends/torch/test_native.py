@@ -38,7 +38,12 @@ def kernels(request, monkeypatch, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("model_type", "shape"),
-    [("llama", {"attention_bias": True, "head_dim": 64}), ("qwen2", {"head_dim": 48}), ("qwen3", {"head_dim": 128})],
+    [
+        ("llama", {"attention_bias": True, "head_dim": 64}),
+        ("qwen2", {"head_dim": 48}),
+        ("qwen3", {"head_dim": 128}),
+        ("qwen3_moe", {}),
+    ],
 )
 def test_generation_and_gradient_match_transformers(kernels, tmp_path, model_type, shape):
     """41 rows that end one by one fill every width of panel, and 300 keys are more than one stretch."""

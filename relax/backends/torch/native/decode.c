@@ -92,6 +92,13 @@ INLINE void attend(int width, const Step *s, const Layer *layer, Path path, cons
   for (int64_t d = 0; d < size; d += LANES) AT(out + d) /= sum;
 }
 
+static void attend_any(const Step *s, const Layer *layer, Path path, int64_t at) {
+  if (s->head_size % 64)
+    attend(1, s, layer, path, s->query + at, s->flat + at);
+  else
+    attend(64 / LANES, s, layer, path, s->query + at, s->flat + at);
+}
+
 static void attention(const Step *s, const Layer *layer) {
   int64_t size = s->head_size, group = s->heads / s->key_heads;
 #pragma omp for collapse(2) schedule(guided, 2)
@@ -104,11 +111,20 @@ static void attention(const Step *s, const Layer *layer) {
       memcpy(layer->values + newest, s->value + own * size, size * sizeof(float));
       for (int64_t at = own * group * size; at < (own + 1) * group * size; at += size) {
         encode_position(s, row, layer->q_norm, s->query + at);
-        if (size % 64)
-          attend(1, s, layer, path, s->query + at, s->flat + at);
-        else
-          attend(64 / LANES, s, layer, path, s->query + at, s->flat + at);
+        attend_any(s, layer, path, at);
       }
+    }
+}
+
+// Attention alone, from `query` to `flat`, for other architectures. The newest keys are already in the pages.
+void decode_attention(const Step *s, float *keys, float *values, int threads) {
+  Layer layer = {.keys = keys, .values = values};
+  int64_t group = s->heads / s->key_heads;
+#pragma omp parallel for collapse(2) schedule(guided, 2) num_threads(threads)
+  for (int64_t head = 0; head < s->heads; head += group)
+    for (int64_t row = 0; row < s->rows; row++) {
+      Path path = {s->table + row * s->table_width, head / group, s->positions[row] + 1};
+      for (int64_t i = 0; i < group; i++) attend_any(s, &layer, path, (row * s->heads + head + i) * s->head_size);
     }
 }
 

@@ -1,4 +1,4 @@
-"""The kernels of the Llama family in fp32 on a CPU. Their C parts are used where a compiler can build them."""
+"""The kernels for fp32 on a CPU. Their C parts are used where a compiler can build them."""
 
 from typing import Any
 
@@ -11,12 +11,16 @@ from relax.backends.torch.native import layers
 from relax.backends.torch.native.attention import NativeAttention
 from relax.backends.torch.native.fused import LogProbs
 from relax.backends.torch.native.library import kernels_for
-from relax.backends.torch.native.step import NativeStep
+from relax.backends.torch.native.step import NativeDecodeAttention, NativeStep
 
 
 class NativeKernels(Kernels):
-    name = "native"
+    """The model's own layers."""
 
+    name, decode_attention = "native", NativeDecodeAttention
+
+
+class NativeLlamaKernels(NativeKernels):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._library, self._step = kernels_for(model.base_model.layers[0].self_attn.head_dim), NativeStep.of(model)

@@ -7,6 +7,7 @@ import torch
 
 from relax.backends.torch.kv_cache import KVCache
 from relax.backends.torch.native.library import WIDEST_VECTOR, address, kernels_for
+from relax.backends.torch.paged_attention import DecodeAttention
 from relax.backends.torch.pages import PAGE_TOKENS
 
 SIZES = ("rows", "hidden", "inner", "heads", "key_heads", "head_size", "table_width")
@@ -32,6 +33,23 @@ def _parameters(layer: Any) -> list[torch.Tensor | None]:
         *(getattr(attention, name).weight if hasattr(attention, name) else None for name in ("q_norm", "k_norm")),
         *(each.weight for each in (layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj, mlp.down_proj)),
     ]
+
+
+class NativeDecodeAttention(DecodeAttention):
+    """Reads the pages in place, for an architecture that runs its own layers."""
+
+    def __call__(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
+    ) -> torch.Tensor:
+        (rows, heads, size), query = q.shape, q.contiguous()
+        if k.shape != v.shape or not (library := kernels_for(size)):
+            return super().__call__(layer, q, k, v, scale)
+        out, scale = torch.empty_like(query), size**-0.5 if scale is None else scale
+        step = _Step(rows, 0, 0, heads, k.shape[1], size, self._table.shape[1], 0, scale)
+        step.positions, step.table = address(self._positions, torch.int64), address(self._table, torch.int64)
+        step.query, step.flat = address(query), address(out)
+        library.decode_attention(ctypes.byref(step), *map(address, self._store(layer, k, v)), torch.get_num_threads())
+        return out
 
 
 class NativeStep:
