@@ -4,7 +4,6 @@ Example: .venv/bin/python -m benchmarks.speed --workloads short --parts steps
 """
 
 import argparse
-import json
 import os
 import re
 import sys
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.generation import prompts_of
-from benchmarks.harness import MODEL, PROMPTS, ROLES, SAMPLES, WORKLOADS, Measured, print_table, run_relax, watch
+from benchmarks.harness import MODEL, PROMPTS, ROLES, SAMPLES, WORKLOADS, print_table, run_relax, run_trl, watch
 from relax.backends.models import load_config
 from relax.backends.sglang.check import check_sglang
 from relax.backends.sizes import parameter_count
@@ -42,11 +41,10 @@ def relax_flags(workload: str, steps: int, device: str, prompts: int = PROMPTS) 
     ]
 
 
-def run_trl(workload: str, steps: int, device: str) -> Measured:
-    output, peaks = watch(
-        [sys.executable, "-m", "benchmarks.trl_baseline", workload, steps, device], tuned_environment()
-    )
-    return Measured([json.loads(row) for row in re.findall(r"(?m)^STEP (.*)", output)[1:]], peaks)
+def trl_options(workload: str, steps: int, device: str) -> dict[str, Any]:
+    path, max_response = WORKLOADS[workload]
+    sizes = {"prompts": PROMPTS, "samples": SAMPLES, "max_response": max_response, "micro_batch": SAMPLES}
+    return {"model": MODEL, "rows": str(path), "steps": steps, "device": device, "dtype": "float32"} | sizes
 
 
 def best_flops(device: str) -> float:
@@ -70,7 +68,8 @@ def floor_seconds(workload: str, response: float, flops: float) -> float:
 def compare_steps(workloads: list[str], steps: int, device: str) -> None:
     flops, runs, headline, stages = best_flops(device), {}, [], []
     for workload in workloads:
-        runs[workload] = run_trl(workload, steps, device), run_relax(relax_flags(workload, steps, device))
+        trl = run_trl(trl_options(workload, steps, device), tuned_environment())
+        runs[workload] = trl, run_relax(relax_flags(workload, steps, device))
         flops = max(flops, best_flops(device))  # A shared machine has slow minutes.
         print(f"{workload}: measured", file=sys.stderr)
     for workload, (trl, ours) in runs.items():

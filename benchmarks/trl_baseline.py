@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,18 +12,30 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.harness import MODEL, PROMPTS, SAMPLES, WORKLOADS, read_rows
+from benchmarks.gpu.rewards import noise
+from benchmarks.harness import read_rows
 from relax.backends.models import model_folder
 from relax.rewards.text import f1
 
 
-def main(workload: str, steps: int, device: str) -> None:
-    path, max_response = WORKLOADS[workload]
+def main(
+    model: str,
+    rows: str,
+    steps: int,
+    device: str,
+    dtype: str,
+    prompts: int,
+    samples: int,
+    max_response: int,
+    micro_batch: int,
+) -> None:
+    """In bfloat16 it keeps no fp32 master weights, which is faster."""
     lengths: list[int] = []
 
-    def word_f1(completions: list[Any], label: list[str], completion_ids: list[Any], **_: Any) -> list[float]:
+    def reward(completions: list[Any], label: list[str], completion_ids: list[Any], **_: Any) -> list[float]:
         lengths[:] = map(len, completion_ids)
-        return [f1(completion[0]["content"], answer) for completion, answer in zip(completions, label, strict=True)]
+        pairs = zip(completions, label, strict=True)
+        return [f1(completion[0]["content"], answer) if answer else noise(completion) for completion, answer in pairs]
 
     class Clock(TrainerCallback):
         last = time.perf_counter()
@@ -37,13 +50,13 @@ def main(workload: str, steps: int, device: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(
             scratch,
-            model_init_kwargs={"dtype": torch.float32},
+            model_init_kwargs={"dtype": getattr(torch, dtype)},
             use_cpu=device == "cpu",
             bf16=False,
             gradient_checkpointing=False,
-            per_device_train_batch_size=SAMPLES,
-            gradient_accumulation_steps=PROMPTS,
-            num_generations=SAMPLES,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=prompts * samples // micro_batch,
+            num_generations=samples,
             max_completion_length=max_response,
             temperature=1.0,
             beta=0.0,
@@ -56,9 +69,9 @@ def main(workload: str, steps: int, device: str) -> None:
             report_to="none",
             disable_tqdm=True,
         )
-        data = Dataset.from_list(read_rows(path))
-        GRPOTrainer(str(model_folder(MODEL)), word_f1, config, data, callbacks=[Clock()]).train()
+        data = Dataset.from_list(read_rows(Path(rows)))
+        GRPOTrainer(str(model_folder(model)), reward, config, data, callbacks=[Clock()]).train()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(**json.loads(sys.argv[1]))

@@ -5,6 +5,7 @@ nothing. It is safe only because no engine runs while the trainer does.
 """
 
 import ctypes
+import uuid
 from dataclasses import dataclass
 
 import torch
@@ -18,15 +19,21 @@ from relax.config.settings import Settings
 # This is torch's own alignment of tensors. The rounding of a matrix product can depend on it.
 ALIGNMENT = 64
 
+_mapped: dict[str, torch.Tensor] = {}
+
 
 @dataclass(frozen=True)
 class SharedWeights(WeightBucket):
     """Its tensors are the trainer's own, and stay valid: an engine keeps them instead of copying them."""
 
     bucket: WeightBucket
+    identity: str
 
     def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
-        return self.bucket.fetch(device, rank)
+        if self.identity not in _mapped:  # A CUDA handle may be opened only once.
+            _mapped.clear()
+            _mapped[self.identity] = self.bucket.fetch(device, rank)
+        return _mapped[self.identity]
 
 
 def can_share(settings: Settings, device: str) -> bool:
@@ -56,18 +63,25 @@ class ZeroCopySender:
     """
 
     def __init__(self, receiver: Receiver, device: str) -> None:
-        self.engines = 1
+        self._identity, self._engines, self._buckets = uuid.uuid4().hex, 1, list[WeightBucket]()
         self._transport = (
             MemoryTransport([receiver]) if device == "cpu" else GpuTransport([receiver], torch.device(device))
         )
         self._entries: tuple[Entry, ...] = ()
 
+    def serve(self, engines: int) -> None:
+        """Called when the engines have changed."""
+        self._engines, self._buckets = engines, []
+
     def send(self, weights: Weights, deliver: Deliver) -> None:
         self._entries = self._entries or self._move_to_shared_memory(weights)
         if self._transport.device.type == "cuda":  # The optimizer's writes may still be queued.
             torch.cuda.synchronize(self._transport.device)
-        buckets = (self._transport.dispatch(0, self._entries)[0] for _ in range(self.engines))
-        deliver([SharedWeights(self._entries, bucket) for bucket in buckets])()
+        self._buckets = self._buckets or [
+            SharedWeights(self._entries, self._transport.dispatch(0, self._entries)[0], self._identity)
+            for _ in range(self._engines)
+        ]
+        deliver(self._buckets)()
 
     def _move_to_shared_memory(self, weights: Weights) -> tuple[Entry, ...]:
         # With the matrices first, those that the Triton kernels multiply as one still lie end to end.

@@ -30,7 +30,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def plan_budget(config: Any, free: float, value_bytes: int, longest: int, recompute: bool | None) -> Budget:
-    """`free` is what the gradients leave. If `recompute` is None, it is turned on when the longest sequence needs it."""
+    """`free` is what the gradients leave. If `recompute` is None, it is on when the longest sequence needs it."""
     room = USABLE_SHARE * (free - FIXED_BYTES - HEAD_BYTES_A_WEIGHT * sizes.head_size(config))
     fit = {each: room / (value_bytes * sizes.activation_values(config, recompute=each)) for each in (False, True)}
     recompute = fit[False] < longest if recompute is None else recompute

@@ -35,6 +35,8 @@ def _by_trajectory(values: torch.Tensor, batch: Batch) -> list[Floats]:
 class TorchTrainer:
     def __init__(self, settings: Settings, rank: Rank) -> None:
         self._settings, self._rank, self._device = settings, rank, torch.device(rank.device)
+        if self._device.index is not None:  # Triton launches on the current device, wherever the tensors are.
+            torch.cuda.set_device(self._device)
         self._dtype: torch.dtype = getattr(torch, settings.dtype_on(self._device.type))
         self.model = load_model(settings.hf_checkpoint, settings, torch.float32)
         if settings.freeze_vision_tower:

@@ -123,7 +123,7 @@ class TrainerActor:
         beside = all(is_beside(receiver, device) for receiver in receivers)
         if self._rank.world_size == 1 and beside and can_share(self._settings, device):
             self._zero_copy = self._zero_copy or ZeroCopySender(receivers[0], device)
-            self._zero_copy.engines = len(receivers)
+            self._zero_copy.serve(len(receivers))
             return self._zero_copy
         return make_sender(self._settings, receivers, device=device, address=address, scratch=scratch)
 

@@ -1,4 +1,4 @@
-"""The paged cache: its bookkeeping under seeded random load, and the engine's results when pages are shared or scarce."""
+"""The paged cache: its accounts under seeded random load, and the engine's results when pages are scarce."""
 
 import asyncio
 import random

@@ -16,7 +16,7 @@ def refuse_if_it_syncs(step: Step) -> None:
     """Runs the step, and raises if it makes the host wait. A capture that fails can leave the device unusable."""
     mode, seen = torch.cuda.get_sync_debug_mode(), list[tuple[int, str]]()
     with warnings.catch_warnings(action="always"):  # The mode is global, so an error could hit another thread.
-        warnings.showwarning = lambda message, *_: seen.append((threading.get_ident(), str(message)))  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: seen.append((threading.get_ident(), str(message)))
         torch.cuda.set_sync_debug_mode("warn")
         try:
             step()

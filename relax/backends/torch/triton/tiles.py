@@ -25,6 +25,10 @@ def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # The interpreter would multiply the bits of bf16 values as integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision="ieee")
+    # The interpreter would multiply the bits of bf16 values, and NumPy's fp32 product depends on a row's place.
+    if INTERPRETED:
+        wide = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
+        total += tl.dot(wide[0], wide[1], out_dtype=tl.float64).to(tl.float32)
+    else:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total

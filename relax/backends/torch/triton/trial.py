@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 # The prompt is longer than a tile of keys, and ends inside a page.
 VOCABULARY, PROMPT, RESPONSE, PAGES, TEMPERATURE = 256, 70, 3, 8, 0.7
-# The largest error relative to fp32. Rounding gives about a fifth of it, and a wrong kernel about 1.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+# The largest error relative to fp32. Rounding gives under a fifth of it, and a wrong kernel about 1.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 def _miniature(model: Any, shape: HeadShape, device: torch.device) -> Any:

@@ -18,7 +18,7 @@ LAUNCHED = {
 
 @pytest.mark.parametrize(
     ("shape", "tensor_cores", "shared_kb"),
-    # Qwen3-1.7B's heads on an H100, twice to a multiprocessor; and odd ones within the limit of every Ampere or Ada card.
+    # Qwen3-1.7B's heads twice to an H100's multiprocessor, and odd ones within the limit of any Ampere card.
     [("90 qwen3 16 8 128 bfloat16", "wgmma", 113), ("80 qwen2 14 2 80 bfloat16", "mma.sync", 99)],
     ids=["sm_90", "sm_80"],
 )

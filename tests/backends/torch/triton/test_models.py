@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from relax.backends.protocols import Request, Sampling
-from relax.backends.torch.triton import gate, tiles, trial
+from relax.backends.torch.network import Network
+from relax.backends.torch.triton import gate, products, tiles, trial
+from relax.config.settings import Settings
 from relax.errors import UsageError
 from tests.backends.megatron.ranks import calls, on_ranks
 from tests.backends.torch.helpers import make_trainer, random_batch, stock_model, update
@@ -148,6 +150,14 @@ def test_kernels_that_cannot_be_used_are_refused_with_the_reason(qwen3, tmp_path
     monkeypatch.setattr(tiles, "INTERPRETED", False)
     with pytest.raises(UsageError, match="only under TRITON_INTERPRET=1"):
         make_trainer(qwen3, kernels="triton")
+
+
+def test_auto_falls_back_on_a_gpu_and_says_why(qwen3, monkeypatch, caplog):
+    monkeypatch.setattr(products, "turn_off_split_k", lambda: None)
+    monkeypatch.setattr(trial, "find_fault", lambda *_: "in a trial, it smoked")
+    network = Network(stock_model(qwen3), Settings(), "engine", torch.device("cuda"))
+    assert network.fast and network.kernels.name == "torch"
+    assert "instead of Triton's, which is correct but slower: in a trial, it smoked." in caplog.text
 
 
 @pytest.mark.parametrize(("dtype", "largest_gap"), [("float32", 1e-4), ("bfloat16", 0)])
