@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     untouched = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)  # It takes no memory until written.
+    with suppress(AttributeError, OSError):  # Only some Linux kernels have huge pages.
+        untouched.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(untouched, dtype=dtype).view(shape)
 
 

@@ -56,7 +56,10 @@ INLINE int64_t place(const Step *s, Path path, int64_t position) {
 }
 
 // One head, a stretch of keys at a time. `width` vectors of the result stay in registers.
-INLINE void attend(int width, const Step *s, const Layer *layer, Path path, const float *query, float *out) {
+INLINE void attend(int width, const Step *s, const Layer *layer, Path path, int64_t at) {
+  const float *query = s->query + at;
+  float *out = s->flat + at;
+  int cold = at / s->head_size % (s->heads / s->key_heads) == 0;  // The first head to read these keys.
   enum { STRETCH = 256 };
   int64_t size = s->head_size;
   float weights[STRETCH], peak = -INFINITY, sum = 0;
@@ -68,6 +71,11 @@ INLINE void attend(int width, const Step *s, const Layer *layer, Path path, cons
     float before = peak;
     for (int64_t t = 0; t < count; t++) {
       vec products = {0};
+      // The processor's own prefetching does not follow the jump from one page to the next.
+      for (int64_t d = 0; cold && d < size; d += 64 / sizeof(float)) {
+        __builtin_prefetch(layer->keys + places[least(t + PAGE, count - 1)] + d);
+        __builtin_prefetch(layer->values + places[t] + d, 0, 2);
+      }
       for (int64_t d = 0; d < size; d += width * LANES) {
         const float *key = layer->keys + places[t] + d;
         UNROLL for (int v = 0; v < width * LANES; v += LANES) products += AT(query + d + v) * AT(key + v);
@@ -94,9 +102,9 @@ INLINE void attend(int width, const Step *s, const Layer *layer, Path path, cons
 
 static void attend_any(const Step *s, const Layer *layer, Path path, int64_t at) {
   if (s->head_size % 64)
-    attend(1, s, layer, path, s->query + at, s->flat + at);
+    attend(1, s, layer, path, at);
   else
-    attend(64 / LANES, s, layer, path, s->query + at, s->flat + at);
+    attend(64 / LANES, s, layer, path, at);
 }
 
 static void attention(const Step *s, const Layer *layer) {

@@ -93,7 +93,8 @@ class TritonKernels(Kernels):
 
     def decode(self, cache: KVCache, rows: list[Row]) -> None:
         def addresses() -> tuple[int, ...]:
-            return tuple(each.data_ptr() for each in (*cache.tensors, *self.model.parameters(), *self.model.buffers()))
+            tensors = *cache.tensors, *self.model.parameters(), *self.model.buffers()
+            return cache.pages, *(each.data_ptr() for each in tensors)
 
         def forward(batch: DecodeBatch, positions: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
             attend = _paged_attention(cache, slots, positions, batch.table, *batch.stages)
