@@ -41,7 +41,8 @@ def _features(folder: Path) -> dict[str, tuple[str, float]]:
         "PPO": (f"{dense} --algorithm ppo --kl-coef 0.01", 0),
         "staleness 1": (f"{dense} --max-staleness 1", 0),
         "a judge": (
-            f'{dense} --genrm-model-path {judge} --genrm-verdict logprobs --rm-weights {{"genrm":1,"custom":1}}',
+            f"{dense} --genrm-model-path {judge} --genrm-template rubric --genrm-verdict logprobs"
+            ' --rm-weights {"genrm":1,"custom":1}',
             0,
         ),
         "images": (f'{images} --multimodal-keys {{"image":"images"}}', CLOSE),
