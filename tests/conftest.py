@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -77,3 +78,11 @@ def may_refuse():
 
     yield block
     assert refused and all(seen == {True, False} for seen in refused.values()), refused
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """Gives the folder of a family's tiny model."""
+    from tests.families import save_family
+
+    return functools.cache(lambda family: save_family(tmp_path_factory.mktemp(family), family))

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+MODEL_TYPES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss"]
+MODEL_TYPES += ["glm4_moe", "glm4_moe_lite", "deepseek_v3"]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -16,7 +18,7 @@ CONTEXT.set_forkserver_preload(
             f"relax.backends.{name}"
             for name in ("megatron.trainer", "megatron.cpu_shim", "torch.trainer", "torch.engine")
         ),
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2", "qwen3", "qwen3_moe")),
+        *(f"transformers.models.{name}.modeling_{name}" for name in MODEL_TYPES),
         *("relax.api", "relax.runtime.local", "peft", "torch._dynamo"),
     ]
 )

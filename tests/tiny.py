@@ -32,7 +32,7 @@ def tiny_tokenizer():
     )
 
 
-def save_tiny_vision_model(folder, model_type):
+def save_tiny_vision_model(folder, model_type, **overrides):
     """With its image processor, and the chat template of the real model, as TRL ships it."""
     qwen = model_type != "idefics3"
     tokenizer = tiny_tokenizer()
@@ -41,7 +41,7 @@ def save_tiny_vision_model(folder, model_type):
         marks = ["<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"]
         marks += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_special_tokens({"additional_special_tokens": marks})
-    tokenizer.chat_template = real_template({"qwen3_5": "qwen3_5_nothink"}.get(model_type, model_type))
+    tokenizer.chat_template = real_template("qwen3_5_nothink" if "qwen3_5" in model_type else model_type)
     first, image, last, video = tokenizer.convert_tokens_to_ids(marks[:4])
     text = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 512}
@@ -50,7 +50,7 @@ def save_tiny_vision_model(folder, model_type):
     if qwen:
         vision |= {"depth": 2, "num_heads": 2, "patch_size": 16, "out_hidden_size": 64, "num_position_embeddings": 16}
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True, "mrope_section": [4, 2, 2]}
-        if model_type == "qwen3_5":
+        if "qwen3_5" in model_type:
             rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
             text |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -66,6 +66,7 @@ def save_tiny_vision_model(folder, model_type):
         processor = {"image_processor_type": "Idefics3ImageProcessor", "processor_class": "Idefics3Processor"}
         processor |= {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
     torch.manual_seed(0)
+    text |= overrides
     config = transformers.AutoConfig.for_model(
         model_type, text_config=text, vision_config=vision, image_token_id=image, tie_word_embeddings=False, **own
     )

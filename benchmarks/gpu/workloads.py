@@ -95,6 +95,8 @@ def floor_seconds(config: Any, workload: Workload, ceilings: Ceilings) -> tuple[
     prompt_flops = prompts * sizes.forward_flops(config, prompt, prompt * prompt / 2, 0)
     response_flops = rows * sizes.forward_flops(config, response, response * (prompt + response / 2), response)
     products = max(2 * weights / ceilings.bytes_per_s, 2 * weights * rows / ceilings.flops)
-    cache_reads = 2 * sizes.cached_values(config) * (prompts * prompt + rows * response / 2) / ceilings.bytes_per_s
+    cache_reads = (
+        2 * sizes.cached_values(config, latent=False) * (prompts * prompt + rows * response / 2) / ceilings.bytes_per_s
+    )
     sampling = prompt_flops / ceilings.flops + response * (products + cache_reads)
     return sampling, 3 * (prompt_flops + response_flops) / ceilings.flops

@@ -28,10 +28,13 @@ def export_model(
     with whole_or_nothing(target) as folder:
         ignored = shutil.ignore_patterns("adapter_*")
         shutil.copytree(checkpoint / "model", folder, ignore=ignored, dirs_exist_ok=True)
-        if is_adapter(checkpoint):
-            _merge(checkpoint, folder, base, trust_remote_code)
+        source = _merge(checkpoint, folder, base, trust_remote_code) if is_adapter(checkpoint) else checkpoint / "model"
         if dtype:
             _cast(folder, dtype, trust_remote_code)
+        if dtype or is_adapter(checkpoint):  # transformers has saved the model, and it drops these.
+            from relax.backends.mtp import copy_mtp
+
+            copy_mtp(source, folder, models.load_config(str(folder), trust_remote_code))
 
 
 def is_export_of(checkpoint: Path, target: Path, base: str | None, trust_remote_code: bool) -> bool:
@@ -53,7 +56,7 @@ def is_export_of(checkpoint: Path, target: Path, base: str | None, trust_remote_
 def _load(name: str, score_head: bool, dtype: str, trust_remote_code: bool) -> Any:
     import torch
 
-    from relax.backends.torch.network import load_model
+    from relax.backends.torch.loading import load_model
 
     settings = Settings(algorithm="reward" if score_head else "sft", trust_remote_code=trust_remote_code)
     return load_model(name, settings, getattr(torch, dtype))
@@ -68,7 +71,8 @@ def _cast(folder: Path, dtype: str, trust_remote_code: bool) -> None:
     model.save_pretrained(folder)
 
 
-def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: bool) -> None:
+def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: bool) -> Path:
+    """Returns the folder of the base model."""
     try:
         import peft
     except ImportError:
@@ -86,3 +90,4 @@ def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: 
         raise UsageError(f"{base} is not the model that the adapter in {checkpoint} was trained on.")
     model = _load(base, config["task_type"] == "SEQ_CLS", "float32", trust_remote_code)
     peft.PeftModel.from_pretrained(model, checkpoint / "model").merge_and_unload().save_pretrained(folder)
+    return models.model_folder(base)

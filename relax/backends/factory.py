@@ -16,11 +16,12 @@ def make_trainer(settings: Settings, rank: Rank) -> Trainer:
     return TorchTrainer(settings, rank)
 
 
-def make_engine(settings: Settings, num_gpus: int, url: str | None = None) -> Engine:
+def make_engine(settings: Settings, num_gpus: int, url: str | None = None, *, updated: bool = True) -> Engine:
+    """`updated`: it may be sent weights, and so must not keep a quantized model quantized."""
     if settings.rollout_backend == "sglang":
         from relax.backends.sglang.engine import SGLangEngine
 
-        return SGLangEngine(settings, num_gpus, url)
+        return SGLangEngine(settings, num_gpus, url, updated=updated)
     from relax.backends.torch.engine import TorchEngine
 
     check_dtype(settings, "cuda" if num_gpus else "cpu")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 # What a model needs besides its config, weights and tokenizer.
 COMPANION_FILES = ("generation_config.json", "*processor_config.json", "chat_template.json")
-VISION_FAMILIES = {"idefics3": "SmolVLM", "qwen3_vl": "Qwen3-VL", "qwen3_5": "Qwen3.5"}
+VISION_FAMILIES = {"idefics3": "SmolVLM", "qwen3_vl": "Qwen3-VL", "qwen3_5": "Qwen3.5", "qwen3_5_moe": "Qwen3.5-MoE"}
 
 
 def has_weights(folder: Path) -> bool:

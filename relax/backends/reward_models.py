@@ -33,7 +33,7 @@ class JudgeModel:
         self._context = min(
             context, int(own.sglang_args.get("context-length", [context])[0]) - 8 * (own.rollout_backend == "sglang")
         )
-        self._engine = make_engine(own, num_gpus)
+        self._engine = make_engine(own, num_gpus, updated=False)
 
     async def work(self, items: list[Messages], options: tuple[str, ...] | dict[str, Any]) -> list[Reply]:
         """`options` are the verdicts whose log-probs are wanted, if any; or changes to the sampling."""

@@ -76,6 +76,25 @@ class Settings(
         return self.teacher_load or self.ref_load or self.hf_checkpoint
 
     @property
+    def loads_reference(self) -> bool:
+        """Under LoRA, the policy with its adapter off can be the reference."""
+        return self.needs_reference and not (self.lora_rank and self.reference_model == self.hf_checkpoint)
+
+    @property
+    def may_have_images(self) -> bool:
+        """The user's own episode code can add some."""
+        return bool(self.multimodal_keys or set(self.drivers) - {"tools"})
+
+    def may_outgrow(self, window: int | None) -> bool:
+        """Whether a sequence may be longer than a model's sliding window."""
+        if not window:
+            return False
+        if self.drivers and (self.max_episode_tokens or window + 1) > window:
+            return True
+        response = max(self.rollout_max_response_len, self.eval_max_response_len or 0)
+        return not self.rollout_max_prompt_len or self.rollout_max_prompt_len + response > window
+
+    @property
     def default_reward(self) -> str | None:
         return super().default_reward or ("environment" if set(self.drivers) - {"tools"} else None)
 

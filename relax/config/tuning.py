@@ -1,4 +1,4 @@
-"""How the torch trainer fits a model in memory, and how a trainer is profiled."""
+"""How a trainer fits a model in memory, and how a trainer is profiled."""
 
 from typing import Annotated, Self
 
@@ -11,7 +11,7 @@ class TuningSettings(Section):
     """LoRA, memory and profiling"""
 
     lora_rank: NonNegativeInt = 0
-    """Train a LoRA adapter of this rank instead of the model. It needs the lora extra, and the torch trainer."""
+    """Train a LoRA adapter of this rank instead of the model. It needs the lora extra."""
     lora_alpha: PositiveFloat | None = None
     """The adapter is scaled by this over its rank. Default: twice the rank."""
     lora_target_modules: Annotated[list[str], Words] = []

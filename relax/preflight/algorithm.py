@@ -7,6 +7,7 @@ from relax.algorithms import parts
 from relax.algorithms.advantages import COMPARE_WITHIN_A_GROUP, gae, teacher_gap
 from relax.algorithms.losses import OF_PAIRS
 from relax.backends import models
+from relax.backends.megatron.families import describe
 from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.data.prompts import PromptSet
@@ -48,10 +49,9 @@ def check_algorithm(settings: Settings, config: Any) -> None:
                 )
     if settings.teacher_load and (settings.ref_load or settings.has_kl_term or not algorithm.use_reference):
         raise UsageError("--teacher-load takes the reference's place in --algorithm distill: no --ref-load or KL term.")
-    if settings.use_rollout_routing_replay and config.model_type != "qwen3_moe":
-        raise UsageError(
-            f"--use-rollout-routing-replay supports qwen3_moe models, and this one is {config.model_type}."
-        )
+    if settings.use_rollout_routing_replay and not ((family := describe(config)) and family.experts):
+        why = "has no experts" if family else "is of no family whose router Relax knows"
+        raise UsageError(f"--use-rollout-routing-replay: this {config.model_type} model {why}.")
     if algorithm.use_rollout:
         _check_rollouts(settings)
     elif given := [name for name in NEED_ROLLOUTS if getattr(settings, name)]:

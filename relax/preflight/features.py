@@ -17,7 +17,7 @@ from relax.importing import GIVEN, import_for
 from relax.rollout.agents import OFFERED
 from relax.training.layout import Layout, plural
 
-TORCH_ONLY = ("lora_rank", "activation_offload", "optimizer_in_backward", "fsdp_cpu_offload", "multimodal_keys")
+TORCH_ONLY = ("activation_offload", "optimizer_in_backward", "fsdp_cpu_offload", "multimodal_keys")
 
 
 def check_runtime(settings: Settings, layout: Layout) -> None:

@@ -27,5 +27,6 @@ def engine_bytes(settings: Settings, config: Any, layout: Layout, prompt_tokens:
     """On each of an engine's devices: its weights, and the cache of its share of a step at full length."""
     width, devices = sizes.value_bytes(settings, layout.gpus_per_engine > 0), max(1, layout.gpus_per_engine)
     samples = min(settings.samples_per_step / layout.engines, settings.engine_max_running_samples)
-    cache = samples * (prompt_tokens + settings.rollout_max_response_len) * sizes.cached_values(config) * width
+    values = sizes.cached_values(config, latent=settings.rollout_backend == "sglang")
+    cache = samples * (prompt_tokens + settings.rollout_max_response_len) * values * width
     return width * sizes.parameter_count(config) / devices + PROCESS_BYTES, cache / devices

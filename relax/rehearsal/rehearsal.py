@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from relax.backends.export import export_model, is_adapter
+from relax.backends.megatron.families import describe
 from relax.backends.models import load_config, sees_images
 from relax.checkpoint.store import CheckpointStore
 from relax.config.data import paths_of
@@ -175,12 +176,11 @@ class Rehearsal:
 
 
 def _refuse_what_cannot_shrink(job: Plan) -> None:
-    if sees_images(job.task.config) or not job.settings.algorithm_spec.use_rollout:
-        what = (
-            "a model that sees images"
-            if sees_images(job.task.config)
-            else f"{job.settings.algorithm}, which has no rollouts"
-        )
+    config, settings = job.task.config, job.settings
+    # A job without images is rehearsed on the language model alone, if that is a model by itself.
+    images = sees_images(config) and (settings.multimodal_keys or not describe(config))
+    if images or not settings.algorithm_spec.use_rollout:
+        what = "a model that sees images" if images else f"{settings.algorithm}, which has no rollouts"
         raise UsageError(f"there is no rehearsal of {what}. Its check passed: try a few steps with a small model.")
 
 

@@ -1,100 +1,89 @@
-"""What the Megatron trainer needs to know of a model, read from its Hugging Face config."""
+"""A model as its family declares it: a list of layers, each made of two blocks."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-from relax.errors import UsageError
+from relax.backends.megatron.blocks import Attention, DeltaNet, Experts, LatentAttention, Mlp
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+Block = TypeVar("Block")
 
-FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3-MoE"}
-_STATIC_ROPE = ("default", "linear", "llama3", "yarn")
+
+class Layer(NamedTuple):
+    mixer: Attention | LatentAttention | DeltaNet
+    mlp: Mlp | Experts
 
 
 @dataclass(frozen=True)
 class Architecture:
-    layers: int
     hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     vocabulary: int
     tied: bool
-    qkv_bias: bool
-    qk_norm: bool
-    has_experts: tuple[bool, ...]
-    """Whether each layer has experts."""
-    experts: int = 0
-    expert_ffn: int = 0
-    top_k: int = 0
+    norm_epsilon: float
+    layers: tuple[Layer, ...]
+    zero_centred_norms: bool = False
+    """A norm multiplies by 1 plus its weight."""
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> Architecture:
-        """Refuses a model that the trainer would compute differently from transformers."""
-        if config.model_type not in FAMILIES:
-            name = (getattr(config, "architectures", None) or [config.model_type])[0]
-            raise UsageError(
-                f"--train-backend megatron does not support the architecture {name} (model_type "
-                f"{config.model_type!r} in config.json). It supports {', '.join(FAMILIES.values())}. "
-                "Use --train-backend torch."
-            )
-        if feature := _unsupported_feature(config):
-            raise UsageError(
-                f"--train-backend megatron does not support {FAMILIES[config.model_type]} with {feature} in "
-                "config.json. Use --train-backend torch."
-            )
-        has_experts = tuple(layers_with_experts(config))
-        return cls(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            ffn=config.intermediate_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=head_dim(config),
-            vocabulary=config.vocab_size,
-            tied=bool(config.tie_word_embeddings),
-            qkv_bias=config.model_type == "qwen2",
-            qk_norm=config.model_type in ("qwen3", "qwen3_moe"),
-            has_experts=has_experts,
-            experts=config.num_experts if any(has_experts) else 0,
-            expert_ffn=config.moe_intermediate_size if any(has_experts) else 0,
-            top_k=config.num_experts_per_tok if any(has_experts) else 0,
-        )
+    def of(cls, config: Any, layers: list[Layer], *, zero_centred_norms: bool = False) -> Architecture:
+        shape = config.hidden_size, config.vocab_size, bool(config.tie_word_embeddings), config.rms_norm_eps
+        return cls(*shape, tuple(layers), zero_centred_norms)
+
+    def first(self, kind: type[Block]) -> Block | None:
+        """The first block of a kind. In one model, those of a kind differ only in their windows."""
+        return next((block for layer in self.layers for block in layer if isinstance(block, kind)), None)
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.first(Experts)
+
+    @property
+    def has_experts(self) -> list[bool]:
+        return [isinstance(layer.mlp, Experts) for layer in self.layers]
+
+    @property
+    def window(self) -> int | None:
+        """The sliding window of the layers that have one."""
+        return next(filter(None, (getattr(layer.mixer, "window", None) for layer in self.layers)), None)
+
+    def layer_parameters(self, layer: Layer) -> int:
+        return layer.mixer.parameters(self.hidden) + layer.mlp.parameters(self.hidden) + 2 * self.hidden
+
+    @property
+    def parameters(self) -> int:
+        outside = self.hidden * (1 + self.vocabulary * (1 if self.tied else 2))
+        return outside + sum(map(self.layer_parameters, self.layers))
+
+    @property
+    def active_in_layers(self) -> int:
+        """The parameters of the layers that one token is multiplied by."""
+        experts = self.experts
+        idle = (experts.count - experts.top_k) * experts.expert_parameters(self.hidden) if experts else 0
+        norms = 2 * self.hidden * len(self.layers)
+        return sum(map(self.layer_parameters, self.layers)) - idle * sum(self.has_experts) - norms
 
 
-def head_dim(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+@dataclass(frozen=True)
+class Family:
+    name: str
+    model_types: tuple[str, ...]
+    describe: Callable[[Any], Architecture]
+    """Takes the config of the language model."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of the config that change the arithmetic, each with the only value that the blocks implement."""
+    sglang_ties: bool = True
+    """Whether SGLang's model follows `tie_word_embeddings`."""
+    sglang_slides: bool = False
+    """Whether it follows `sliding_window`."""
 
 
-def rope(config: PreTrainedConfig) -> dict[str, Any]:
+def rope(config: Any) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or {}
 
 
-def layers_with_experts(config: PreTrainedConfig) -> list[bool]:
-    if config.model_type != "qwen3_moe" or not config.num_experts:
-        return [False] * config.num_hidden_layers
-    return [
-        layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
-        for layer in range(config.num_hidden_layers)
-    ]
-
-
-def _unsupported_feature(config: PreTrainedConfig) -> str | None:
-    if config.hidden_act != "silu":
-        return f"hidden_act {config.hidden_act!r}"
-    if (kind := rope(config).get("rope_type", "default")) not in _STATIC_ROPE:
-        return f"rope_type {kind!r}"
-    if rope(config).get("partial_rotary_factor", 1.0) != 1.0:
-        return "partial_rotary_factor"
-    if config.model_type != "qwen2":  # Qwen2 does not read these.
-        for key in ("attention_bias", "mlp_bias"):
-            if getattr(config, key, False):
-                return key
-    if getattr(config, "quantization_config", None):
-        return "quantization_config"
-    windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return "use_sliding_window" if getattr(config, "use_sliding_window", False) and windowed else None
+def windows(config: Any) -> list[int | None]:
+    """The sliding window of each layer."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]

@@ -22,6 +22,7 @@ for _noisy_logger in ("megatron", "torch.utils.cpp_extension"):
 with warnings.catch_warnings(action="ignore"):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+    from megatron.core.fusions.fused_bias_geglu import quick_gelu
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE, get_gpt_decoder_block_spec
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -30,6 +31,8 @@ with warnings.catch_warnings(action="ignore"):
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.enums import AttnBackend
     from megatron.core.transformer.moe import fused_a2a, moe_utils
+    from megatron.core.transformer.spec_utils import ModuleSpec
+    from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 # Megatron calls two collectives by names that torch has deprecated, and torch says so on every call.
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -44,6 +47,7 @@ __all__ = [
     "DistributedDataParallel",
     "DistributedDataParallelConfig",
     "GPTModel",
+    "ModuleSpec",
     "OptimizerConfig",
     "PackedSeqParams",
     "TransformerConfig",
@@ -51,6 +55,8 @@ __all__ = [
     "get_forward_backward_func",
     "get_gpt_decoder_block_spec",
     "get_megatron_optimizer",
+    "get_transformer_layer_offset",
     "parallel_state",
+    "quick_gelu",
     "tensor_parallel",
 ]

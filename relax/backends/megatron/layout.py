@@ -7,7 +7,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from relax.backends.megatron.architecture import Architecture
+from relax.backends.megatron.architecture import Architecture, Layer
+from relax.backends.megatron.blocks import DeltaNet, Experts
+from relax.backends.megatron.families import for_megatron
 from relax.backends.megatron.shape import check_shape
 from relax.config.megatron import MegatronSettings
 from relax.config.settings import Settings
@@ -16,10 +18,17 @@ from relax.errors import UsageError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-__all__ = ["LOGITS_AT_ONCE", "Layout", "check_layout", "check_shape", "memory_per_rank"]
+__all__ = ["LOGITS_AT_ONCE", "Layout", "check_layout", "check_shape", "expert_tensor_ranks", "memory_per_rank"]
 
 LOGITS_AT_ONCE = 1 << 26
 """The maximum number of logits that a rank holds at one time."""
+
+
+def expert_tensor_ranks(settings: MegatronSettings, model: Architecture) -> int:
+    if not model.experts:
+        return settings.tensor_model_parallel_size
+    # Megatron cannot split an expert that has biases.
+    return settings.expert_tensor_parallel_size or 1 if model.experts.biased else settings.expert_tensor_ranks
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class Layout:
             pp=settings.pipeline_model_parallel_size,
             cp=settings.context_parallel_size,
             ep=settings.expert_model_parallel_size,
-            etp=settings.expert_tensor_ranks if model.experts else settings.tensor_model_parallel_size,
+            etp=expert_tensor_ranks(settings, model),
             first_stage=settings.decoder_first_pipeline_num_layers,
             last_stage=settings.decoder_last_pipeline_num_layers,
         )
@@ -65,28 +74,35 @@ class Layout:
     def faults(self, model: Architecture) -> list[str]:
         tp, ep = f"--tensor-model-parallel-size {self.tp}", f"--expert-model-parallel-size {self.ep}"
         etp, ranks = f"--expert-tensor-parallel-size {self.etp}", f"the {self.world} trainer ranks (one a GPU)"
-        divisions = [
-            (tp, self.tp, f"the {model.heads} attention heads", model.heads),
-            (tp, self.tp, f"the {model.kv_heads} key-value heads", model.kv_heads),
-            (tp, self.tp, f"the MLP's width of {model.ffn}", 0 if all(model.has_experts) else model.ffn),
-            (ep, self.ep, f"the {model.experts} experts", model.experts),
-            (etp, self.etp, f"the experts' width of {model.expert_ffn}", model.expert_ffn),
-            (f"TP {self.tp} x PP {self.pp} x CP {self.cp}", self.tp * self.pp * self.cp, ranks, self.world),
-        ]
-        if model.experts:
-            product = self.etp * self.ep * self.pp
-            divisions.append((f"expert TP {self.etp} x EP {self.ep} x PP {self.pp}", product, ranks, self.world))
+        divisions = [(tp, self.tp, what, size) for what, size in _split_sizes(model).items()]
+        divisions += [(f"TP {self.tp} x PP {self.pp} x CP {self.cp}", self.tp * self.pp * self.cp, ranks, self.world)]
+        if (delta_net := model.first(DeltaNet)) and self.cp > 1:
+            heads = delta_net.split_sizes.items()
+            divisions += [(f"TP {self.tp} x CP {self.cp}", self.tp * self.cp, what, size) for what, size in heads]
+        if experts := model.experts:
+            divisions += [
+                (ep, self.ep, f"the {experts.count} experts", experts.count),
+                (etp, self.etp, f"the experts' width of {experts.width}", experts.width),
+                (
+                    f"expert TP {self.etp} x EP {self.ep} x PP {self.pp}",
+                    self.etp * self.ep * self.pp,
+                    ranks,
+                    self.world,
+                ),
+            ]
         faults = [f"{name} does not divide {what}" for name, size, what, total in divisions if total % size]
+        if experts and experts.biased and self.etp > 1:
+            faults.append(f"{etp} cannot split experts that have biases")
         if self.ep > 1 and not model.experts:
             faults.append(f"{ep} needs a model with experts")
-        if self.stages(model.layers) is None:
+        if self.stages(len(model.layers)) is None:
             ends = " and ".join(
                 f"{count} in the {end} stage"
                 for end, count in (("first", self.first_stage), ("last", self.last_stage))
                 if count
             )
             faults.append(
-                f"--pipeline-model-parallel-size {self.pp} does not divide the {model.layers} layers"
+                f"--pipeline-model-parallel-size {self.pp} does not divide the {len(model.layers)} layers"
                 + (f", with {ends}" if ends else "")
             )
         return faults
@@ -104,9 +120,18 @@ class Layout:
         return " ".join(f"--{name} {size}" for name, size in sizes.items() if size)
 
 
+def _split_sizes(model: Architecture) -> dict[str, int]:
+    return {
+        what: size
+        for layer in dict.fromkeys(model.layers)
+        for block in layer
+        for what, size in block.split_sizes.items()
+    }
+
+
 def check_layout(settings: MegatronSettings, hf_config: PreTrainedConfig, world_size: int) -> str:
     """Describes the layout in one line, or refuses it and offers the nearest ones that would work."""
-    model = Architecture.of(hf_config)
+    model = for_megatron(hf_config)
     layout = Layout.of(settings, model, world_size)
     if faults := layout.faults(model):
         offers = "\n".join(f"  {other.flags(model)}" for other in _nearest(layout, model))
@@ -116,7 +141,7 @@ def check_layout(settings: MegatronSettings, hf_config: PreTrainedConfig, world_
     if layout.tp > 1 and (settings.sequence_parallel or model.experts):
         line += ", sequence parallel"
     if layout.pp > 1:
-        line += f"; stages of {', '.join(map(str, layout.stages(model.layers) or []))} layers"
+        line += f"; stages of {', '.join(map(str, layout.stages(len(model.layers)) or []))} layers"
     if model.experts:
         line += f"; experts at TP {layout.etp} x EP {layout.ep} x DP {layout.expert_dp}"
     return line
@@ -126,12 +151,14 @@ def _nearest(wanted: Layout, model: Architecture, count: int = 3) -> list[Layout
     divisors = [size for size in range(1, wanted.world + 1) if wanted.world % size == 0]
     working = []
     for tp, pp, cp in itertools.product(divisors, repeat=3):
-        if wanted.world % (tp * pp * cp) or model.kv_heads % tp:
+        if wanted.world % (tp * pp * cp) or any(size % tp for size in _split_sizes(model).values()):
             continue
         for ep, etp in itertools.product(divisors, repeat=2) if model.experts else [(1, tp)]:
             layout = Layout(wanted.world, tp, pp, cp, ep, etp)
-            if model.layers % pp:  # A shorter last stage, which also has the output layer, takes up the remainder.
-                layout = replace(layout, last_stage=max(1, model.layers - math.ceil(model.layers / pp) * (pp - 1)))
+            if len(model.layers) % pp:  # A shorter last stage, which also has the output layer, takes up the remainder.
+                layout = replace(
+                    layout, last_stage=max(1, len(model.layers) - math.ceil(len(model.layers) / pp) * (pp - 1))
+                )
             if not layout.faults(model):
                 working.append(layout)
 
@@ -146,19 +173,20 @@ def _nearest(wanted: Layout, model: Architecture, count: int = 3) -> list[Layout
 def memory_per_rank(settings: Settings, hf_config: PreTrainedConfig, world_size: int) -> float:
     """Estimates the peak bytes on the fullest GPU, from the tensors alone: kernels and NCCL take a few GB more."""
     check_layout(settings, hf_config, world_size)
-    model = Architecture.of(hf_config)
+    model = for_megatron(hf_config)
     layout = Layout.of(settings, model, world_size)
     width = 4 if settings.dtype_on("cuda") == "float32" else 2
-    held = width + 4 + (width if settings.needs_reference else 0)  # The weight, its fp32 gradient, the reference's.
-    updated = (4 if width == 2 else 0) + (0 if settings.optimizer_cpu_offload else 8)  # Master weight and moments.
+    trained = not settings.lora_rank  # An adapter is too small to count.
+    held = width + 4 * trained + width * settings.loads_reference  # The weight, its fp32 gradient, the reference's.
+    updated = trained * (4 * (width == 2) + 8 * (not settings.optimizer_cpu_offload))  # Master weight and moments.
     # A sequence longer than the budget still goes through in one piece.
     longest = settings.rollout_max_response_len + (settings.rollout_max_prompt_len or 0)
     tokens = max(settings.pass_tokens, longest / layout.cp)
     embedding = model.vocabulary * model.hidden / layout.tp
 
     peaks, start = [], 0
-    for stage, count in enumerate(layout.stages(model.layers) or []):
-        layers, start = model.has_experts[start : start + count], start + count
+    for stage, count in enumerate(layout.stages(len(model.layers)) or []):
+        layers, start = model.layers[start : start + count], start + count
         is_last = stage == layout.pp - 1
         dense, experts = _layer_weights(model, layout, layers)
         dense += embedding * (1 if model.tied and layout.pp == 1 else (stage == 0) + is_last)
@@ -170,23 +198,22 @@ def memory_per_rank(settings: Settings, hf_config: PreTrainedConfig, world_size:
     return max(peaks)
 
 
-def _layer_weights(model: Architecture, layout: Layout, layers: tuple[bool, ...]) -> tuple[float, float]:
-    """How many weights a rank holds of these layers: outside the experts, and in them."""
-    sparse = sum(layers)
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim * len(layers)
-    mlp = 3 * model.ffn * (len(layers) - sparse)
-    dense = model.hidden * ((attention + mlp) / layout.tp + model.experts * sparse)
-    return dense, 3 * model.hidden * model.expert_ffn * model.experts * sparse / (layout.ep * layout.etp)
+def _layer_weights(model: Architecture, layout: Layout, layers: tuple[Layer, ...]) -> tuple[float, float]:
+    """How many weights a rank holds of these layers: outside the routed experts, and in them."""
+    routed = sum(mlp.count * mlp.expert_parameters(model.hidden) for _, mlp in layers if isinstance(mlp, Experts))
+    return (sum(map(model.layer_parameters, layers)) - routed) / layout.tp, routed / (layout.ep * layout.etp)
 
 
 def _activations(
-    settings: MegatronSettings, model: Architecture, layout: Layout, layers: tuple[bool, ...], in_flight: int
+    settings: MegatronSettings, model: Architecture, layout: Layout, layers: tuple[Layer, ...], in_flight: int
 ) -> float:
     """How many values are saved per token for the backward pass, with `in_flight` micro-batches in the pipeline."""
     stream = model.hidden / (layout.tp if settings.sequence_parallel or model.experts else 1)
-    attention = 3 * (model.heads + model.kv_heads) * model.head_dim / layout.tp
-    routed = model.top_k * (2 * model.hidden * layout.etp + 4 * model.expert_ffn) / layout.tp
-    layer = 4 * stream + attention + (routed if any(layers) else 4 * model.ffn / layout.tp)
+    widths = [
+        mixer.activations + 4 * mlp.active_width + getattr(mlp, "top_k", 0) * 2 * model.hidden * layout.etp
+        for mixer, mlp in layers
+    ]
+    layer = 4 * stream + max(widths) / layout.tp
     if settings.recompute != "full":
         return in_flight * len(layers) * layer
     count = min(settings.recompute_num_layers, len(layers))

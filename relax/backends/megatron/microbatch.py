@@ -29,6 +29,8 @@ class MicroBatch:
     pack: packing.Pack
     """What each of `tokens` attends to. Tokens that the pack lacks are padding. Under context parallelism, indices past
     its end refer to the gathered tokens of all ranks, in rank order."""
+    whole: packing.Pack
+    """The sequences among the gathered tokens of all ranks. Without context parallelism, it is `pack`."""
     bounds: Ints | None
     """The sequences' boundaries over all ranks, in Megatron's own packed format. None if prefixes are shared."""
     experts: Ints | None
@@ -74,6 +76,7 @@ class Packer:
         tokens[places] = np.concatenate(sequences)
         if bounds is not None:
             pack = self._end_to_end(bounds, tokens[held])
+        whole = pack if bounds is None or self.cp == 1 else self._gathered(bounds, tokens)
         local = np.full(size, -1)
         local[held] = np.arange(len(held))
         rows = local[np.concatenate([path[t.targets - 1] for path, t in zip(paths, trajectories, strict=True)])]
@@ -87,7 +90,8 @@ class Packer:
                 if trajectory.routed_experts is not None:
                     experts[path] = trajectory.routed_experts[: len(path)]
             experts = experts[held]
-        return MicroBatch(members, tokens[held], rows[slots], labels[slots], slots, len(rows), pack, bounds, experts)
+        targets = rows[slots], labels[slots], slots, len(rows)
+        return MicroBatch(members, tokens[held], *targets, pack, whole, bounds, experts)
 
     def _bounds(self, sequences: list[Ints]) -> Ints:
         """Padding goes at the end of a sequence, where causal attention hides it from every real token."""
@@ -109,9 +113,18 @@ class Packer:
     def _held(self, bounds: Ints, cp_rank: int) -> Ints:
         return np.concatenate([np.arange(start, stop) for _, start, stop in self._runs(bounds, cp_rank)])
 
+    def _gather_order(self, bounds: Ints) -> Ints:
+        return np.concatenate([self._held(bounds, rank) for rank in range(self.cp)])
+
+    def _gathered(self, bounds: Ints, tokens: Ints) -> packing.Pack:
+        order = self._gather_order(bounds)
+        paths: list[Ints] = np.split(np.argsort(order), bounds[1:-1])
+        positions = np.concatenate([np.arange(len(path)) for path in paths])
+        return packing.Pack(tokens[order], positions[order], paths, list(enumerate(map(len, paths))))
+
     def _end_to_end(self, bounds: Ints, tokens: Ints) -> packing.Pack:
         """Each run is a tail, whose path leads through the earlier chunks of its sequence on every rank."""
-        gathered = len(tokens) + np.argsort(np.concatenate([self._held(bounds, rank) for rank in range(self.cp)]))
+        gathered = len(tokens) + np.argsort(self._gather_order(bounds))
         runs = self._runs(bounds, self.cp_rank)
         own = np.split(np.arange(len(tokens)), np.cumsum([stop - start for _, start, stop in runs[:-1]], dtype=int))
         return packing.Pack(

@@ -85,7 +85,8 @@ class Optimizer:
             params_dtype=model.config.params_dtype,
         )
         self._chain = core.get_megatron_optimizer(config, [model], use_gloo_process_groups=False)
-        self._clip, self._device = settings.clip_grad, local[0].parameter.device
+        self._clip, self._device = settings.clip_grad, model.module.device
+        self._partial = [one.parameter for one in local if one.source.is_partial]
         self._adams: list[_AdamW] = []
         self.shards: dict[Local, Shard] = {}
         self.steps = 0
@@ -109,6 +110,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> tuple[float, float]:
         """Returns the gradient's norm before clipping, and the size of the change relative to the weights."""
+        self._add_up_partial_gradients()
         self._chain.prepare_grads()
         norm = self._gradient_norm()
         if not math.isfinite(norm):
@@ -125,6 +127,13 @@ class Optimizer:
         dist.all_reduce(squares)
         return norm, float((squares[0] / squares[1]).sqrt())
 
+    def _add_up_partial_gradients(self) -> None:
+        group = core.parallel_state.get_tensor_model_parallel_group()
+        if self._partial and group.size() > 1:
+            gradients = [vars(parameter)["main_grad"].view(-1) for parameter in self._partial]
+            dist.all_reduce(total := torch.cat(gradients), group=group)
+            torch._foreach_copy_(gradients, total.split(list(map(len, gradients))))
+
     def _gradient_norm(self) -> float:
         """Megatron's own norm relies on attributes that it sets only on weights that it has initialised itself."""
         gradients: Any = [shard.main.grad for local, shard in self.shards.items() if not local.is_duplicate]
@@ -135,7 +144,7 @@ class Optimizer:
 
     def _sample(self) -> torch.Tensor:
         """A strided sample of the master weights, scaled so that its norm estimates the norm of all of them."""
-        samples = [torch.zeros(0, device=self._device)]
+        samples = [torch.zeros(0, dtype=torch.float64, device=self._device)]
         for local, shard in self.shards.items():
             if not local.is_duplicate:
                 stride = _SAMPLE_STRIDE if local.parameter.numel() > _LARGE else 1

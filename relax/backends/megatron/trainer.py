@@ -1,6 +1,6 @@
 """One rank of the Megatron trainer."""
 
-import copy
+import contextlib
 import functools
 import json
 import logging
@@ -13,19 +13,26 @@ import torch
 import torch.distributed as dist
 
 from relax.algorithms.interface import Loss, LossInputs
+from relax.backends.adapters import ADAPTER_FILE
 from relax.backends.megatron import core
-from relax.backends.megatron.architecture import Architecture
+from relax.backends.megatron.families import for_megatron
+from relax.backends.megatron.layers.spec import uses_transformer_engine
 from relax.backends.megatron.layout import Layout, check_layout, check_shape
+from relax.backends.megatron.lora import Adapter
 from relax.backends.megatron.mapping import Local, map_parameters
 from relax.backends.megatron.microbatch import MicroBatch, Packer
-from relax.backends.megatron.model import Model, uses_transformer_engine
+from relax.backends.megatron.model import Model
 from relax.backends.megatron.offload import OffloadedTensors
 from relax.backends.megatron.optimizer import Kind, Optimizer
 from relax.backends.megatron.process import building_on, join, select_device
 from relax.backends.megatron.replay import with_checked_routes
-from relax.backends.megatron.weights import Weights, writing_together
+from relax.backends.megatron.weights import Weights, hf_tensors, writing_together
 from relax.backends.models import load_config, model_folder
+from relax.backends.mtp import copy_mtp
 from relax.backends.protocols import Rank, Update
+from relax.backends.quantization import without_quantization
+from relax.backends.skeleton import skeleton
+from relax.backends.tensor_files import TensorFiles
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 from relax.sample import Batch, Floats
@@ -48,19 +55,25 @@ class MegatronTrainer:
         else:  # A critic may have another shape than the flags state.
             check_shape(settings, self._hf_config)
         description = check_layout(settings, self._hf_config, rank.world_size)
-        shape = Architecture.of(self._hf_config)
+        shape = for_megatron(self._hf_config)
         use_te = uses_transformer_engine(settings, rank.device)
 
         with building_on(self._device):
             join(settings, rank, Layout.of(settings, shape, rank.world_size))
-            replay = settings.use_rollout_routing_replay and shape.experts > 0
-            self._policy = Model(settings, self._hf_config, rank.device, replay)
-            self._weights = Weights(map_parameters(self._policy), self._hf_config, self._device)
+            self._policy = Model(settings, self._hf_config, rank.device)
+            files, bare = TensorFiles(self._folder), skeleton(self._hf_config, scores=self._policy.scores)
+            self._weights = _checked_weights(self._policy, bare, files)
+            self._adapter = Adapter(self._policy, self._weights, bare, settings) if settings.lora_rank else None
+            self._trained = self._adapter.weights if self._adapter else self._weights.trained()
             ddp = core.DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
             self._ddp = core.DistributedDataParallel(self._policy.config, ddp, self._policy)
-            self._optimizer = Optimizer(settings, self._ddp, self._weights.local)
-            self._reference = self._load_reference(rank) if settings.needs_reference else None
-        self._optimizer.restore("master", self._weights.read(self._folder, settings.seed))
+            self._optimizer = Optimizer(settings, self._ddp, self._trained.local)
+            self._reference = self._load_reference(rank) if settings.loads_reference else None
+        trained = {local.parameter: local for local in self._trained.local}
+        values = self._weights.read(files, settings.seed)
+        self._optimizer.restore("master", ((trained.get(local.parameter, local), value) for local, value in values))
+        if self._adapter:
+            self._optimizer.restore("master", self._adapter.start())
         self._offloaded: OffloadedTensors | None = None
         if rank.rank == 0:
             logger.info("Megatron, %s layers, on %s", "Transformer Engine" if use_te else "local", description)
@@ -73,33 +86,44 @@ class MegatronTrainer:
         except UsageError as error:
             raise UsageError(f"the reference model {name}: {error}") from None
         reference = Model(self._settings, hf_config, rank.device).requires_grad_(False)
-        for local, value in Weights(map_parameters(reference), hf_config, self._device).read(model_folder(name)):
+        files = TensorFiles(model_folder(name))
+        for local, value in _checked_weights(reference, skeleton(hf_config), files).read(files):
             local.parameter.data.copy_(value)
         return reference
 
     @torch.no_grad()
     def log_probs(self, batch: Batch, *, reference: bool = False) -> list[Floats]:
-        model = self._reference if reference else self._policy
-        if model is None:
+        self.onload()
+        if reference and not (self._reference or self._adapter):
             raise RelaxError("there is no reference model: one is loaded under --use-kl-loss or --kl-coef.")
         budget = self._settings.log_probs_max_tokens_per_gpu or self._settings.pass_tokens
-        return self._run(model, batch, None, budget)[1]
+        model = self._reference if reference and self._reference else self._policy
+        as_base = reference and model is self._policy
+        with self._adapter.switched_off() if self._adapter and as_base else contextlib.nullcontext():
+            return self._run(model, batch, None, budget, reference)[1]
 
     def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
+        self.onload()
         total, log_probs, entropy = self._run(self._policy, batch, loss, self._settings.pass_tokens)
         grad_norm, ratio = self._optimizer.step(lr)
+        if self._adapter:
+            self._adapter.merge()
         return Update(total, grad_norm, log_probs, entropy, ratio)
 
     def _run(
-        self, model: Model, batch: Batch, loss: Loss | None, budget: int
+        self, model: Model, batch: Batch, loss: Loss | None, budget: int, reference: bool = False
     ) -> tuple[float, list[Floats], list[Floats]]:
         """Runs the batch through Megatron's pipeline schedule, with a backward pass if there is a loss."""
-        self.onload()
-        packer, routing = _packer(model), None
+        if any(trajectory.images for trajectory in batch):
+            raise UsageError(
+                "an episode has images, which the Megatron trainer cannot take. Use --train-backend torch."
+            )
+        replay = self._settings.use_rollout_routing_replay and not reference and model.shape.experts
+        packer, routing = _packer(model, replays=bool(replay)), None
         scored = [trajectory for trajectory in batch if len(trajectory.targets)]
-        if model.replay:
+        if replay:
             scored = with_checked_routes(scored, model.shape)
-            routing = sum(model.shape.has_experts), model.shape.top_k
+            routing = sum(model.shape.has_experts), replay.top_k
         plan = packer.plan(scored, budget, self._settings.samples_per_pass)
         starts = np.cumsum([0, *(len(trajectory.targets) for trajectory in scored)])
         # Exactly one rank reports each trajectory, so a sum over all ranks gives every rank every result.
@@ -140,11 +164,12 @@ class MegatronTrainer:
         return total.item(), log_probs, entropy
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for hf_param in self._weights.hf_parameters:
-            yield hf_param.name, self._weights.gather(hf_param, self._own_weight, self._policy.config.params_dtype)
+        weights = self._trained if self._adapter and self._settings.rollout_backend == "torch" else self._weights
+        for tensor in weights.tensors:
+            yield tensor.name, weights.gather(tensor, self._own_weight, self._policy.config.params_dtype)
 
     def _own_weight(self, local: Local) -> torch.Tensor | None:
-        group = self._ddp.expt_dp_group if local.is_expert else self._ddp.dp_cp_group
+        group = self._ddp.expt_dp_group if local.source.is_expert else self._ddp.dp_cp_group
         return self._readable(local.parameter.detach()) if group.rank() == 0 else None
 
     def _own_state(self, kind: Kind, local: Local) -> torch.Tensor | None:
@@ -161,31 +186,42 @@ class MegatronTrainer:
         """Everything is stored unsharded and under Hugging Face's names, so any parallel layout can load it."""
         select_device(self._device)
         dtype = self._policy.config.params_dtype
-        self._weights.write(folder / "model", self._own_weight, dtype)
+        if self._adapter:
+            masters = functools.partial(self._own_state, "master")
+            self._trained.write(folder / "model", masters, torch.float32, ADAPTER_FILE)
+        else:
+            self._weights.write(folder / "model", self._own_weight, dtype)
         kinds: list[Kind] = ["exp_avg", "exp_avg_sq"]
-        for kind in kinds if dtype == torch.float32 else ["master", *kinds]:
+        for kind in kinds if dtype == torch.float32 or self._adapter else ["master", *kinds]:
             state = functools.partial(self._own_state, kind)
-            self._weights.write(folder / "optimizer" / kind, state, torch.float32)
+            self._trained.write(folder / "optimizer" / kind, state, torch.float32)
         with writing_together(folder):
             if dist.get_rank() == 0:
                 self._describe(folder)
 
     def _describe(self, folder: Path) -> None:
-        config = copy.deepcopy(self._hf_config)
+        stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
+        (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
+        if self._adapter:
+            self._adapter.save_config(folder / "model")
+            return
+        copy_mtp(self._folder, folder / "model", self._hf_config)
+        config = without_quantization(self._hf_config)
         config.dtype = self._policy.config.params_dtype
         config.save_pretrained(folder / "model")
         if (generation := self._folder / "generation_config.json").exists():
             (folder / "model" / generation.name).write_bytes(generation.read_bytes())
-        stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
-        (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
 
     def load(self, folder: Path) -> None:
         steps = _saved_steps(folder)
         self.onload()
-        master = folder / "optimizer" / "master"
-        self._optimizer.restore("master", self._weights.read(master if master.exists() else folder / "model"))
-        self._optimizer.restore("exp_avg", self._weights.read(folder / "optimizer" / "exp_avg"))
-        self._optimizer.restore("exp_avg_sq", self._weights.read(folder / "optimizer" / "exp_avg_sq"))
+        saved = TensorFiles(folder / "model", ADAPTER_FILE) if self._adapter else TensorFiles(folder / "model")
+        self._optimizer.restore("master", (self._trained if self._adapter else self._weights).read(saved))
+        kinds: list[Kind] = ["exp_avg", "exp_avg_sq"]
+        for kind in ["master", *kinds] if (folder / "optimizer" / "master").exists() else kinds:
+            self._optimizer.restore(kind, self._trained.read(TensorFiles(folder / "optimizer" / kind)))
+        if self._adapter:
+            self._adapter.merge()
         self._optimizer.steps = steps
 
     def offload(self) -> None:
@@ -199,7 +235,7 @@ class MegatronTrainer:
             state = [tensor for shard in self._optimizer.shards.values() for tensor in shard.state.values()]
             self._offloaded = OffloadedTensors(
                 keep=weights + [tensor for tensor in state if tensor.device == weights[0].device],
-                discard=[parameter.main_grad for parameter in self._policy.parameters()],
+                discard=[parameter.main_grad for parameter in self._ddp.params_with_grad],
             )
 
     def onload(self) -> None:
@@ -209,10 +245,16 @@ class MegatronTrainer:
             self._offloaded = None
 
 
-def _packer(model: Model) -> Packer:
+def _checked_weights(model: Model, bare: Any, files: TensorFiles) -> Weights:
+    weights = Weights(map_parameters(model), hf_tensors(bare, model.shape), model.device, files)
+    weights.check(files, bare.config)
+    return weights
+
+
+def _packer(model: Model, *, replays: bool) -> Packer:
     groups = model.pg_collection
     # An engine may route one prompt differently for two of its samples, and each must be replayed as it was.
-    shares = model.config.transformer_impl == "local" and groups.cp.size() == 1 and not model.replay
+    shares = model.can_share_prefixes and groups.cp.size() == 1 and not replays
     return Packer(
         share_prefixes=shares,
         multiple=groups.tp.size() if model.config.sequence_parallel else 1,

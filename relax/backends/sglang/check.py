@@ -6,6 +6,9 @@ import subprocess
 from typing import TYPE_CHECKING
 
 from relax.backends import versions
+from relax.backends.megatron.blocks import Attention, DeltaNet
+from relax.backends.megatron.families import describe, families
+from relax.backends.quantization import unreadable_quantization
 from relax.backends.sglang.command import interpreter, passed_through
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -14,8 +17,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 OLDEST = (0, 5, 23)
-# The model types whose checkpoints name experts as weight sync does: mlp.experts.N.gate_proj, and so on.
-MOE_TYPES = ("qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe")
+# Besides the families: the model types whose checkpoints name experts as mlp.experts.N.gate_proj, and so on.
+OTHER_MOE_TYPES = ("qwen2_moe", "olmoe", "deepseek_v2")
 
 _ASK_VERSION = "import importlib.metadata as m; print(next((d.version for d in m.distributions(name='sglang')), ''))"
 
@@ -30,7 +33,9 @@ def check_sglang(
     """
     flags = passed_through(settings)
     if config is not None:
-        check_model(config, 1 if settings.sglang_urls else max(num_gpus, 1), flags)
+        check_model(settings, config, 1 if settings.sglang_urls else max(num_gpus, 1))
+        if not (num_gpus or settings.sglang_urls) and (layers := _needs_kernels(config)):
+            raise UsageError(f"SGLang cannot run {layers} on a CPU. Use --rollout-backend torch.")
     if settings.image_processor_kwargs:
         raise UsageError(
             "SGLang would not follow --image-processor-kwargs. Put them in the model's preprocessor_config.json, or "
@@ -88,25 +93,48 @@ def installed_version(settings: Settings, device: str) -> str:
     return version
 
 
-def check_model(config: PreTrainedConfig, ranks: int, flags: dict[str, list[str]]) -> None:
-    text = config.get_text_config()
+def _needs_kernels(config: PreTrainedConfig) -> str | None:
+    """The kind of layer, if the model has one, that SGLang has no plain torch for."""
+    if not (model := describe(config)):
+        return None
+    attention = model.first(Attention)
+    return "delta nets" if model.first(DeltaNet) else "attention sinks" if attention and attention.sinks else None
+
+
+def _fault(settings: Settings, config: PreTrainedConfig) -> str | None:
+    """What SGLang would do otherwise than the trainer."""
+    kind = config.get_text_config().model_type
     if config.model_type == "idefics3":
-        raise UsageError("SGLang cannot take the images of a SmolVLM (idefics3) model. Use --rollout-backend torch.")
-    if getattr(text, "num_experts_per_tok", None) and text.model_type not in MOE_TYPES:
-        raise UsageError(
-            f"Relax cannot send the experts of a {text.model_type} model to SGLang, only those of "
-            f"{', '.join(MOE_TYPES)}. Use --rollout-backend torch."
+        return "SGLang cannot take the images of a SmolVLM (idefics3) model"
+    if not (model := describe(config)):
+        has_experts = getattr(config.get_text_config(), "num_experts_per_tok", None)
+        known = not has_experts or kind in (*OTHER_MOE_TYPES, *families())
+        return None if known else f"Relax cannot send the experts of a {kind} model to SGLang"
+    family = families()[kind]
+    if model.tied and not family.sglang_ties:
+        return f"SGLang does not tie the embeddings of a {kind} model, so its head would never be loaded"
+    if not family.sglang_slides and settings.may_outgrow(model.window):
+        return (
+            f"SGLang ignores the sliding window of a {kind} model, so it would sample from another policy after "
+            f"{model.window} tokens. Keep --rollout-max-prompt-len plus a response, and any episode, within that"
         )
-    if text.model_type == "qwen3_moe" and text.tie_word_embeddings:
-        raise UsageError(
-            "SGLang does not tie the embeddings of a qwen3_moe model, and would sample from an output layer that "
-            "was never loaded. Use --rollout-backend torch."
-        )
+    return None
+
+
+def check_model(settings: Settings, config: PreTrainedConfig, ranks: int, *, updated: bool = True) -> None:
+    """`updated`: it serves the policy, and not a judge."""
+    text, flags = config.get_text_config(), passed_through(settings)
+    if updated and (fault := _fault(settings, config)):
+        raise UsageError(f"{fault}. --rollout-backend torch can run it.")
+    if updated and (quantization := unreadable_quantization(config)):
+        raise UsageError(f"Relax cannot update a model with {quantization} in SGLang. Start from unquantized weights.")
     heads = text.num_attention_heads
     groups = getattr(text, "num_key_value_heads", None) or heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0 and not (groups % size and size % groups)]
     # Under data-parallel attention, the heads are split among fewer ranks.
     dp_attention = flags.keys() & {"enable-dp-attention", "attn-dp-size", "attention-data-parallel-size"}
+    if (model := describe(config)) and (delta_net := model.first(DeltaNet)):
+        sizes = [size for size in sizes if delta_net.key_heads % size == 0]
     if ranks not in sizes and not dp_attention:
         raise UsageError(
             f"--rollout-num-gpus-per-engine {ranks} does not divide the model's {heads} attention heads and "

@@ -76,7 +76,10 @@ def interpreter(settings: Settings, device: str) -> str:
     return sys.executable
 
 
-def server_flags(settings: Settings, model: Path, config: PreTrainedConfig, device: str, ranks: int) -> list[str]:
+def server_flags(
+    settings: Settings, model: Path, config: PreTrainedConfig, device: str, ranks: int, *, dequantized: bool = False
+) -> list[str]:
+    """`dequantized`: the server is to build the model unquantized, and load nothing into it."""
     defaults: dict[str, list[str]] = {}
     if device == "cpu":
         defaults = {
@@ -96,6 +99,8 @@ def server_flags(settings: Settings, model: Path, config: PreTrainedConfig, devi
         "skip-tokenizer-init": [],
         "custom-weight-loader": [WEIGHT_LOADER],
     }
+    if dequantized:
+        ours |= {"json-model-override-args": ['{"quantization_config": null}'], "load-format": ["dummy"]}
     if settings.trust_remote_code:
         ours["trust-remote-code"] = []
     if settings.use_rollout_routing_replay:

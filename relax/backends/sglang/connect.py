@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig
 
 from relax.backends.devices import peak_memory_gb
 from relax.backends.models import model_folder
+from relax.backends.quantization import is_dequantized
 from relax.backends.sglang import command, loader
 from relax.backends.sglang.check import check_model, installed_version, servers_nccl
 from relax.backends.sglang.client import KEY_VARIABLE, Client, OwnClient, RefusedError, UnreachableError
@@ -33,22 +34,24 @@ logger = logging.getLogger(__name__)
 
 # A speculative draft model keeps its own weights, and the cache is flushed once, at the end.
 LOAD_OPTIONS: dict[str, Any] = {"selector": "target", "flush_cache": False}
-STORED_SUFFIXES = (".weight", ".bias", ".w13_weight", ".w2_weight", ".e_score_correction_bias")
+STORED_SUFFIXES: tuple[str, ...] = (".weight", ".bias", ".w13_weight", ".w2_weight", ".e_score_correction_bias")
+STORED_SUFFIXES += ("_weight_bias", ".sinks", ".A_log", ".dt_bias")
 
 
 class Owned:
-    def __init__(self, settings: Settings, config: PreTrainedConfig, num_gpus: int) -> None:
+    def __init__(self, settings: Settings, config: PreTrainedConfig, num_gpus: int, updated: bool) -> None:
         # GPUs that are only declared to Ray become ranks on the CPU.
         self.receiver = replace(describe_receiver(settings, num_gpus), kind="sglang", ranks=max(num_gpus, 1))
         device, ranks = self.receiver.device, self.receiver.ranks
-        check_model(config, ranks, command.passed_through(settings))
+        check_model(settings, config, ranks, updated=updated)
         self._version = installed_version(settings, device)
         if device == "cuda":
             self.receiver = replace(self.receiver, nccl=servers_nccl(settings))
         self._timeout, self._gpu_bytes = settings.sglang_start_timeout, 0
+        self._folder, self._dequantized = model_folder(settings.hf_checkpoint), updated and is_dequantized(config)
         self.server = Server(
             command.interpreter(settings, device),
-            command.server_flags(settings, model_folder(settings.hf_checkpoint), config, device, ranks),
+            command.server_flags(settings, self._folder, config, device, ranks, dequantized=self._dequantized),
             command.server_environment(settings, device, ranks, torch.get_num_threads()),
         )
         self.client: Client = OwnClient(self.server)
@@ -67,6 +70,10 @@ class Owned:
                 f"The SGLang server was not ready within --sglang-start-timeout {self._timeout:g}. "
                 f"{self.server.last_lines()}"
             )
+        if self._dequantized:
+            await self.client.post("/begin_weight_update", selector="target")
+            await self._on_ranks(partial(loader.load_folder, self._folder), timeout=self._timeout)
+            await self.client.post("/end_weight_update")
         logger.info("SGLang is ready after %.0f s", time.monotonic() - started)
         self.server.echo = True
         return await self.client.get("/server_info")
@@ -81,12 +88,13 @@ class Owned:
     async def still_poisoned(self) -> set[str]:
         return set().union(*await self._on_ranks(loader.still_poisoned))
 
-    async def _on_ranks(self, task: loader.Task) -> list[Any]:
+    async def _on_ranks(self, task: loader.Task, **options: Any) -> list[Any]:
         with tempfile.TemporaryDirectory(dir=self.server.folder, ignore_cleanup_errors=True) as folder:
             await self.client.post(
                 "/update_weights_from_tensor",
                 serialized_named_tensors=[loader.wrap(task, Path(folder))] * self.receiver.ranks,
                 load_format=command.WEIGHT_LOADER,
+                **options,
                 **LOAD_OPTIONS,
             )
             # SGLang answers after a barrier of its ranks.
@@ -107,7 +115,7 @@ class Attached:
     """A stock server, which takes weights only in SGLang's own ways."""
 
     def __init__(self, settings: Settings, config: PreTrainedConfig, url: str) -> None:
-        check_model(config, 1, {})
+        check_model(settings, config, 1)
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UsageError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header.")

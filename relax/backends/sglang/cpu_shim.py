@@ -67,3 +67,7 @@ torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 # SGLang spawns its workers because CUDA cannot be forked. On a CPU a fork spares each of them the imports.
 multiprocessing.set_start_method("fork", force=True)
 vars(multiprocessing)["set_start_method"] = lambda *_, **__: None
+
+# Its torch attention cannot take latent attention's expanded keys, so this picks its other form, the absorbed one.
+_dispatch = importlib.import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+_dispatch.AttentionBackendRegistry.register("torch_native", lambda *_: _dispatch.AttnForwardMethod.MLA)

@@ -1,7 +1,6 @@
 """The `Engine` protocol over one SGLang server."""
 
 import asyncio
-import copy
 import itertools
 import logging
 import uuid
@@ -9,13 +8,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from relax.backends.models import context_length, load_config, quiet_transformers, sees_images
+from relax.backends.megatron.families import describe
+from relax.backends.models import context_length, load_config, sees_images
 from relax.backends.protocols import Completion, Request
 from relax.backends.sglang.connect import Attached, Owned
 from relax.backends.sglang.sampling import Call, Response, Served
+from relax.backends.skeleton import skeleton
 from relax.backends.sync import WeightBucket
 from relax.backends.sync.contents import refuse_missing, split_experts, stored_buffers
 from relax.config.settings import Settings
@@ -31,7 +31,7 @@ UNKNOWN = -1
 class SGLangEngine:
     """Starts a server and waits for it, or attaches to the one at `url`."""
 
-    def __init__(self, settings: Settings, num_gpus: int, url: str | None = None) -> None:
+    def __init__(self, settings: Settings, num_gpus: int, url: str | None = None, *, updated: bool = True) -> None:
         config = load_config(settings.hf_checkpoint, settings.trust_remote_code)
         text, expert_shape = config.get_text_config(), None
         if settings.use_rollout_routing_replay:
@@ -40,7 +40,7 @@ class SGLangEngine:
             expert_shape = text.num_hidden_layers, text.num_experts_per_tok
         self._expected, self._loaded = sent_to_sglang(config, settings.trust_remote_code), set[str]()
         self._verify = self._unverified = settings.sglang_verify_weights
-        self.link = Attached(settings, config, url) if url else Owned(settings, config, num_gpus)
+        self.link = Attached(settings, config, url) if url else Owned(settings, config, num_gpus, updated)
         self._client, self._start_timeout = self.link.client, settings.sglang_start_timeout
         self._run = uuid.uuid4().hex[:8]
         with ThreadPoolExecutor(1) as thread:  # This thread may already be running an event loop.
@@ -49,7 +49,7 @@ class SGLangEngine:
             self._served = replace(self._served, image_token=config.image_token_id)
         if self._served.longest_sequence < min(context_length(config, 0), 2 * settings.rollout_max_response_len) - 2:
             logger.warning("SGLang cuts a prompt and its response off at %d tokens", self._served.longest_sequence)
-        self.receiver = self.link.receiver
+        self.receiver = replace(self.link.receiver, stacked_experts=_takes_stacked_experts(config))
         self._can_offload = settings.colocate and self.receiver.device == "cuda"
         self._offloaded = self._was_offloaded = self._loading = False
         self._serving = asyncio.Event()
@@ -186,10 +186,13 @@ class SGLangEngine:
         await self.link.close()
 
 
+def _takes_stacked_experts(config: PreTrainedConfig) -> bool:
+    family = describe(config)
+    return bool(family and family.experts and family.experts.stacked)
+
+
 def sent_to_sglang(config: PreTrainedConfig, trust_remote_code: bool) -> set[str]:
     """The names of all the tensors that a complete update sends."""
-    quiet_transformers()
-    kind = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
-    with torch.device("meta"):
-        model = kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
-    return {name for name, _ in split_experts(itertools.chain(model.named_parameters(), stored_buffers(model)))}
+    model = skeleton(config, trust_remote_code=trust_remote_code)
+    weights = itertools.chain(model.named_parameters(), stored_buffers(model))
+    return {name for name, _ in (weights if _takes_stacked_experts(config) else split_experts(weights))}

@@ -13,6 +13,11 @@ from typing import Any
 import torch
 
 from relax.backends.sync import WeightBucket
+from relax.backends.sync.contents import loaded_together
+from relax.backends.sync.transport import Weights
+from relax.backends.tensor_files import TensorFiles
+
+FOLDER_BUCKET_BYTES = 1 << 30
 
 Task = Callable[[Any, torch.device], Any]
 """Takes a rank's model and device. What it returns is reported as JSON."""
@@ -36,10 +41,27 @@ def load(model: Any, named_tensors: list[tuple[bytes, torch.Tensor]]) -> None:
     Path(reports, str(torch.distributed.get_rank())).write_text(json.dumps(report))
 
 
+def _own_biases(weights: Weights) -> Weights:
+    """SGLang's later ranks zero a bias of gpt-oss in place, and the ranks may share a bucket's memory."""
+    return ((name, tensor.clone() if name.endswith("_bias") else tensor) for name, tensor in weights)
+
+
+def load_folder(folder: Path, model: Any, device: torch.device) -> None:
+    """Loads a quantized checkpoint as plain weights, a few tensors at a time."""
+    files, groups, size = TensorFiles(folder), [], 0
+    # In reverse order of their names, q_a_proj comes before the kv_a_proj_with_mqa that it waits for.
+    for group in loaded_together((name, files.read(name)) for name in sorted(files.names.values(), reverse=True)):
+        groups += group
+        if (size := size + sum(tensor.nbytes for _, tensor in group)) > FOLDER_BUCKET_BYTES:
+            model.load_weights(groups)
+            groups, size = [], 0
+    model.load_weights(groups)
+
+
 def load_bucket(bucket: WeightBucket, model: Any, device: torch.device) -> int:
     """Returns the most bytes that this rank has held on its GPU."""
     # With no pipeline, the world is the tensor-parallel group.
-    model.load_weights(list(bucket.tensors(device, torch.distributed.get_rank())))
+    model.load_weights(list(_own_biases(bucket.tensors(device, torch.distributed.get_rank()))))
     if device.type != "cuda":
         return 0
     torch.cuda.synchronize()

@@ -1,12 +1,12 @@
 """Which tensors a sync carries, and under which names."""
 
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
 from relax.backends.sync.transport import Weights
+from relax.backends.tensor_files import by_expert
 from relax.errors import IncompleteWeights
 
 
@@ -19,14 +19,8 @@ def stored_buffers(model: Any) -> Weights:
 def split_experts(weights: Weights) -> Weights:
     """Renames transformers' stacked experts as checkpoints name them. SGLang silently skips the stacked names."""
     for name, tensor in weights:
-        stacked = re.fullmatch(r"(.*\.experts)\.(gate_up_proj|down_proj)", name)
-        if not stacked:
-            yield name, tensor
-            continue
-        parts = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
-        for index, expert in enumerate(tensor):
-            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
-                yield f"{stacked[1]}.{index}.{part}.weight", matrix
+        matrices = by_expert(name, tuple(tensor.shape)) if tensor.dim() == 3 else {}
+        yield from [(stored, tensor[index]) for stored, index in matrices.items()] or [(name, tensor)]
 
 
 def loaded_together(weights: Weights) -> Iterator[list[tuple[str, torch.Tensor]]]:

@@ -26,6 +26,8 @@ class Receiver:
     """UUIDs, since each process numbers the GPUs in its own way."""
     nccl: str | None = None
     """Its version of NCCL, if that may differ from the trainer's and is known."""
+    stacked_experts: bool = False
+    """Its model's checkpoints hold experts as transformers does, so SGLang takes them unsplit."""
 
 
 def describe_receiver(settings: PlacementSettings, num_gpus: int) -> Receiver:

@@ -144,5 +144,5 @@ def make_sender(
         return BroadcastTransport(engines, kind, own, address)
 
     transports = [(transport(name, [receivers[i] for i in positions]), positions) for name, positions in served.items()]
-    sglang = any(receiver.kind == "sglang" for receiver in receivers)
-    return Sender(transports, settings.weight_sync_bucket_mb * 2**20, split_experts=sglang)
+    split = any(receiver.kind == "sglang" and not receiver.stacked_experts for receiver in receivers)
+    return Sender(transports, settings.weight_sync_bucket_mb * 2**20, split_experts=split)

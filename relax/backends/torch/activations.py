@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from relax.backends.torch.sharding import blocks
+from relax.backends.skeleton import blocks
 
 SMALLEST_OFFLOADED_BYTES = 1 << 10
 

@@ -15,10 +15,10 @@ Heads = set[tuple[torch.Size, ...]]
 """The shapes of one token's query, key and value, for each kind of layer."""
 
 
-def first_kernels(model: Any, choice: str, device: torch.device, dtype: torch.dtype, *, hooked: bool) -> Kernels:
-    """Those for the model's first pass. `hooked`: something is hooked into its layers, which our own would skip."""
+def first_kernels(model: Any, choice: str, device: torch.device, dtype: torch.dtype, *, own_layers: bool) -> Kernels:
+    """Those for the model's first pass. `own_layers`: ours would skip something, such as a hook or a window."""
     if device.type == "cpu" and dtype == torch.float32 and choice in ("auto", "native"):
-        return NativeLlamaKernels(model) if in_llama_family(model) and not hooked else NativeKernels(model)
+        return NativeLlamaKernels(model) if in_llama_family(model) and not own_layers else NativeKernels(model)
     if choice == "native":
         given = f"{str(dtype).removeprefix('torch.')} on {device.type}"
         raise UsageError(f"--kernels native computes in float32 on a CPU, not in {given}. Use --kernels auto.")

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -26,6 +26,8 @@ class Row:
     pages: list[int] = field(default_factory=list)
     cached: int = 0
     """How many of its tokens, with the prompt's, have their keys in `pages`."""
+    states: dict[int, Any] = field(default_factory=dict)
+    """Where those tokens have left each delta net."""
 
     @property
     def length(self) -> int:

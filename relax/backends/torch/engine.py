@@ -18,9 +18,10 @@ from relax.backends.sync.contents import refuse_missing, stored_buffers
 from relax.backends.sync.transport import Weights
 from relax.backends.sync.zero_copy import SharedWeights, return_freed_memory
 from relax.backends.torch.decoding import Decoder, Row
+from relax.backends.torch.loading import load_model
 from relax.backends.torch.lora import Merger, adapted_weights
 from relax.backends.torch.native.products import speed_up_small_products
-from relax.backends.torch.network import Network, load_model
+from relax.backends.torch.network import Network
 from relax.backends.torch.paged_decoder import PagedDecoder
 from relax.backends.torch.plain_decoder import PlainDecoder
 from relax.config.settings import Settings
@@ -46,7 +47,7 @@ class TorchEngine:
         if settings.lora_rank:
             self._expected = adapted_weights(self.model, settings)
         speed_up_small_products(self.model)
-        network = Network(self.model, settings, "engine", self.model.device)
+        self._network = network = Network(self.model, settings, "engine", self.model.device)
         self.kernels = network.kernels
         self.kernels.arrange_weights()
         self._decoder: Decoder = PagedDecoder(network, settings) if network.fast else PlainDecoder(network)
@@ -64,6 +65,7 @@ class TorchEngine:
         await asyncio.get_running_loop().run_in_executor(self._thread, torch.no_grad()(function), *arguments)
 
     async def generate(self, requests: Sequence[Request]) -> list[list[Completion]]:
+        self._network.refuse_unseen(request.images for request in requests)
         groups = [[Row(request, random.Random(seed)) for seed in request.seeds] for request in requests]
         rows = [row for group in groups for row in group]
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()

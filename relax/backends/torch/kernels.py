@@ -21,8 +21,11 @@ LLAMA_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
 # Logits held at once: 256 MB in fp32. All chunks but the last are computed again in the backward pass.
 CHUNK_LOGITS = 1 << 26
 
-Attend = Callable[[int, torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
-"""Attention of one layer: (layer, query, key, value, scale), all as [tokens, heads, head size]."""
+Attend = Callable[..., torch.Tensor]
+"""Attention of one layer: (layer, query, key, value, scale), all as [tokens, heads, head size].
+
+If the layer has a window or sinks, and the kernels have windows, those two follow.
+"""
 Scores = tuple[torch.Tensor, torch.Tensor]
 """Log-probs and entropies."""
 
@@ -59,6 +62,8 @@ class Kernels:
     name = "torch"
     decode_steps = 1
     """The most tokens that `decode` adds to a row."""
+    has_windows = True
+    """Whether its attention takes a sliding window and sinks."""
     sample = staticmethod(sampling.sample)
     decode_attention: type[DecodeAttention] = DecodeAttention
 
@@ -73,7 +78,8 @@ class Kernels:
     ) -> torch.Tensor:
         """The last hidden state of the tokens at the wanted places, which are distinct and in order."""
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-        states = self.model.base_model(**inputs, use_cache=False, relax_attend=attend).last_hidden_state
+        ours = {"relax_attend": attend, "relax_windows": self.has_windows}
+        states = self.model.base_model(**inputs, **ours, use_cache=False).last_hidden_state
         return states[0].index_select(0, wanted)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -115,12 +121,14 @@ class Kernels:
     def decode(self, cache: KVCache, rows: list[Row]) -> None:
         """Adds tokens to the rows, which have the pages for them."""
         inputs = [row.tokens[-1] for row in rows], [row.cached for row in rows], page_table(rows)
-        extend(rows, self._next_logits(cache, *(indices(each, cache.device) for each in inputs)), self.sample)
+        extend(rows, self._next_logits(cache, rows, *(indices(each, cache.device) for each in inputs)), self.sample)
 
-    def _next_logits(
-        self, cache: KVCache, tokens: torch.Tensor, positions: torch.Tensor, table: torch.Tensor
-    ) -> torch.Tensor:
+    def _decoding(self, attend: Attend, rows: list[Row]) -> Attend:
+        return attend
+
+    def _next_logits(self, cache: KVCache, rows: list[Row], *inputs: torch.Tensor) -> torch.Tensor:
+        tokens, positions, table = inputs
         slots, every = slots_at(table, positions), torch.arange(len(tokens), device=cache.device)
         with cache.recording_experts(slots):
-            attend = self.decode_attention(cache, slots, positions, table)
+            attend = self._decoding(self.decode_attention(cache, slots, positions, table), rows)
             return self.logits(self.hidden(tokens, positions, attend, every))

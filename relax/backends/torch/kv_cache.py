@@ -11,12 +11,12 @@ import torch
 from relax.backends.torch.pages import PAGE_TOKENS
 from relax.backends.torch.routing import recording
 
-Shapes = Sequence[tuple[torch.Size, torch.Size]]
-"""For each layer, the shapes of one token's key and value."""
+Shapes = Sequence[tuple[torch.Size, ...]]
+"""For each layer, the shapes of one token's key and value. A delta net has neither."""
 
 
 def page_bytes(shapes: Shapes, dtype: torch.dtype) -> int:
-    return PAGE_TOKENS * dtype.itemsize * sum(key.numel() + value.numel() for key, value in shapes)
+    return PAGE_TOKENS * dtype.itemsize * sum(shape.numel() for layer in shapes for shape in layer)
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -34,7 +34,7 @@ class KVCache:
         self, shapes: Shapes, pages: int, dtype: torch.dtype, device: torch.device, routed: Any = None
     ) -> None:
         """`routed`: the model, if the experts that it chooses for each token are to be kept too."""
-        self.pages, self.device, self._routed = pages, device, routed
+        self.pages, self.dtype, self.device, self._routed = pages, dtype, device, routed
         self.layers = [[_zeros((pages, heads, PAGE_TOKENS, size), dtype, device) for heads, size in x] for x in shapes]
         """For each layer, its keys and its values."""
         self.experts: torch.Tensor | None = None

@@ -7,27 +7,13 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from relax.backends.torch.sharding import blocks
+from relax.backends.adapters import ADAPTER_FILE, FACTORS, STORED_PREFIX, adapted_layers, merged_weight, peft_config
 from relax.config.settings import Settings
-from relax.errors import RelaxError, UsageError
-
-ADAPTER_FILE = "adapter_model.safetensors"
-FACTORS = ("lora_A", "lora_B")
-
-
-def _targets(model: Any, settings: Settings) -> list[str]:
-    inside = {module for block in blocks(model) for module in block.modules() if type(module) is torch.nn.Linear}
-    names = [name for name, module in model.named_modules() if module in inside]
-    for wanted in settings.lora_target_modules or [""]:
-        if not any(name.endswith(f".{wanted}") or not wanted for name in names):
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in names})) or "none"
-            raise UsageError(f"--lora-target-modules {wanted}: the linear layers of this model's blocks are: {known}.")
-    suffixes = tuple(f".{wanted}" for wanted in settings.lora_target_modules) or ("",)
-    return [name for name in names if name.endswith(suffixes)]
+from relax.errors import RelaxError
 
 
 def adapted_weights(model: Any, settings: Settings) -> set[str]:
-    return {f"{name}.weight" for name in _targets(model, settings)}
+    return {f"{name}.weight" for name in adapted_layers(model, settings)}
 
 
 class Adapter:
@@ -37,15 +23,9 @@ class Adapter:
         import peft
 
         self._scale = settings.lora_scale
-        config = peft.LoraConfig(
-            r=settings.lora_rank,
-            lora_alpha=self._scale * settings.lora_rank,
-            target_modules=_targets(model, settings),
-            task_type="SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM",
-        )
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(settings.seed)  # Every rank and every restart gets the same initial adapter.
-            self._peft = peft.get_peft_model(model, config).eval()
+            self._peft = peft.get_peft_model(model, peft_config(model, settings)).eval()
         self._config = self._peft.peft_config["default"]
         self._config.base_model_name_or_path = settings.hf_checkpoint
         self._switches = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
@@ -65,7 +45,7 @@ class Adapter:
             if name.endswith((".base_layer.weight", ".lora_A.default.weight")):
                 held.append(tensor)
             elif name.endswith(".lora_B.default.weight"):
-                yield name.replace(".lora_B.default", ""), _merge(held[0], held[1], tensor, self._scale)
+                yield name.replace(".lora_B.default", ""), merged_weight(held[0], held[1], tensor, self._scale)
                 held.clear()
             else:
                 yield name.replace(".base_layer", ""), tensor
@@ -81,11 +61,7 @@ class Adapter:
 
 
 def _stored(name: str) -> str:
-    return "base_model.model." + name.replace(".modules_to_save.default", "").replace(".default.", ".")
-
-
-def _merge(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scale: float) -> torch.Tensor:
-    return torch.addmm(weight.float(), up.float(), down.float(), alpha=scale).to(weight.dtype)
+    return STORED_PREFIX + name.replace(".modules_to_save.default", "").replace(".default.", ".")
 
 
 class Merger:
@@ -109,5 +85,5 @@ class Merger:
         target = self._parameters[weight]
         if weight not in self._bases:
             self._bases[weight] = target.to("cpu", copy=True)
-        target.copy_(_merge(self._bases[weight].to(target.device), self._down.pop(weight), tensor, self._scale))
+        target.copy_(merged_weight(self._bases[weight].to(target.device), self._down.pop(weight), tensor, self._scale))
         return {weight}

@@ -1,6 +1,7 @@
 """AdamW over fp32 master weights, whatever dtype the model computes in."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -46,9 +47,11 @@ class MasterOptimizer:
         if self._in_backward:
             for name, parameter in self.parameters.items():
                 parameter.register_post_accumulate_grad_hook(partial(self._step_one, name))
+        # The biases of a stack of experts have two dimensions.
+        decays = {name: master.dim() > 1 and not name.endswith("bias") for name, master in self.masters.items()}
         groups = [
-            {"params": [m for m in self.masters.values() if m.dim() > 1], "weight_decay": settings.weight_decay},
-            {"params": [m for m in self.masters.values() if m.dim() <= 1], "weight_decay": 0.0},
+            {"params": [m for name, m in self.masters.items() if decays[name]], "weight_decay": settings.weight_decay},
+            {"params": [m for name, m in self.masters.items() if not decays[name]], "weight_decay": 0.0},
         ]
         betas = (settings.adam_beta1, settings.adam_beta2)
         self._adam = torch.optim.AdamW(groups, betas=betas, eps=settings.adam_eps, fused=True)
@@ -135,15 +138,16 @@ class MasterOptimizer:
         return state
 
     @torch.no_grad()
-    def load(self, weights: dict[str, torch.Tensor], file: Path) -> None:
+    def load(self, read: Callable[[str, slice], torch.Tensor], file: Path) -> None:
+        """`read` gives some rows of a weight."""
         self._follow_shards()
         for name, master in self.masters.items():
-            master.copy_(self._sharding.part(weights[name]))
+            master.copy_(read(name, self._sharding.rows(len(self.parameters[name]))))
         self.refresh_model()
         self._adam.state.clear()
         with safe_open(file, "pt") as stored:
             for entry in stored.keys():  # noqa: SIM118 (not a dict)
                 name, key = entry.split("/")
                 master, value = self.masters[name], stored.get_tensor(entry)
-                value = self._sharding.part(value) if value.dim() else value
+                value = value[self._sharding.rows(len(value))] if value.dim() else value
                 self._adam.state[master][key] = value.to(master.device, copy=True)

@@ -16,6 +16,8 @@ DEFAULT_CPU_CACHE_GB = 4
 # On a CPU a page takes memory once it is used, so only this share of the cache is kept for reuse.
 CPU_IDLE_SHARE = 1 / 8
 GPU_CACHE_SHARE = 0.7
+# A row that has finished keeps its batch's states alive for a step.
+STATE_COPIES = 2
 
 
 def prefill(kernels: Kernels, cache: KVCache, chunks: list[Chunk]) -> torch.Tensor:
@@ -64,6 +66,10 @@ class PagedDecoder:
             torch.cuda.empty_cache()
             # Whole gigabytes give the same size at each step, and often the same addresses, which CUDA graphs hold.
             gigabytes = GPU_CACHE_SHARE * (torch.cuda.mem_get_info()[0] // 1e9)
+        if network.state_bytes:  # They get up to half of the memory.
+            state = STATE_COPIES * network.state_bytes / 1e9
+            self._scheduler.most_states = max(1, min(settings.engine_max_running_samples, int(gigabytes / 2 / state)))
+            gigabytes -= self._scheduler.most_states * state
         useful = settings.engine_max_running_samples * pages_for(context_length(network.model.config))
         pages = 1 + max(fewest, min(useful, int(gigabytes * 1e9 / page_bytes(network.cache_shapes, network.dtype))))
         routed = network.model if settings.use_rollout_routing_replay else None

@@ -4,8 +4,9 @@ import torch
 
 from relax.backends.devices import check_dtype
 from relax.backends.packing import CPU_PASS_TOKENS
+from relax.backends.torch.loading import load_model
 from relax.backends.torch.micro_batches import plan_micro_batches
-from relax.backends.torch.network import Network, load_model
+from relax.backends.torch.network import Network
 from relax.backends.torch.scoring import LogProbModel
 from relax.config.settings import Settings
 from relax.sample import Batch

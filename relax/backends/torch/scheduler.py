@@ -42,10 +42,6 @@ def slots_of(row: Row, start: int, end: int) -> Ints:
     return np.array(row.pages)[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def _hashes(row: Row, length: int) -> list[bytes]:
-    return prefix_hashes((row.request.tokens + row.tokens)[:length], row.request.sampling.cache_salt)
-
-
 class Scheduler:
     """Rows are served in the order of their arrival. When pages run out, the newest give theirs up and wait.
 
@@ -54,9 +50,16 @@ class Scheduler:
 
     def __init__(self, pool: PagePool, before_release: Callable[[Row], None]) -> None:
         self.pool, self._before_release = pool, before_release
+        self.most_states: int | None = None
+        """Set if rows have states: how many rows may run. Pages are then not reused, since they hold no state."""
         self.running: list[Row] = []
         self.queue: deque[list[Row]] = deque()
         """Each entry is the rows of a new request, or one row that was preempted."""
+
+    def _hashes(self, row: Row, length: int) -> list[bytes]:
+        if self.most_states:
+            return []
+        return prefix_hashes((row.request.tokens + row.tokens)[:length], row.request.sampling.cache_salt)
 
     def add(self, rows: list[Row]) -> None:
         self.queue += (list(group) for _, group in itertools.groupby(rows, lambda row: id(row.request)))
@@ -66,13 +69,15 @@ class Scheduler:
         chunks, spare = [], len(self.running)
         while self.queue and budget > 0:
             rows, first = self.queue[0], self.queue[0][0]
+            if self.most_states and spare and spare + len(rows) > self.most_states:
+                break
             # A page is kept in hand for each row, so that a newcomer is not preempted at once.
             if not first.pages and not self._start(first, spare + len(rows) if spare else 0):
                 break
             chunks.append(Chunk(rows, first.cached, (first.request.tokens + first.tokens)[first.cached :][:budget]))
             first.cached, budget, spare = chunks[-1].end, budget - len(chunks[-1].tokens), spare + len(rows)
             # Later chunks of this pass may read these pages, since each layer stores all keys before it attends.
-            self.pool.publish(_hashes(first, first.cached), first.pages)
+            self.pool.publish(self._hashes(first, first.cached), first.pages)
             if chunks[-1].is_last:
                 self.queue.popleft()
         return chunks
@@ -80,7 +85,7 @@ class Scheduler:
     def _start(self, row: Row, spare: int) -> bool:
         if pages_for(row.max_length) > self.pool.capacity:
             return False
-        found = self.pool.find(_hashes(row, row.length - 1))  # The last token is always computed, for its logits.
+        found = self.pool.find(self._hashes(row, row.length - 1))  # The last token is always computed, for its logits.
         needed = pages_for(row.length) - len(found)
         if needed + spare + sum(page not in self.pool.holders for page in found) > self.pool.available:
             return False
@@ -95,7 +100,7 @@ class Scheduler:
         self.running.append(first)
         for row in rows[1:]:
             if partial and not row.finish and not self.pool.available:
-                row.cached = 0
+                row.cached, row.states = 0, {}
                 waiting.append([row])
                 continue
             shared = first.pages if row.finish else first.pages[:full]
@@ -131,6 +136,6 @@ class Scheduler:
     def _release(self, row: Row) -> None:
         """Its full pages stay findable, for the next turn of its conversation or for its own return."""
         self._before_release(row)
-        self.pool.publish(_hashes(row, row.cached), row.pages)
+        self.pool.publish(self._hashes(row, row.cached), row.pages)
         self.pool.give_back(row.pages)
-        row.pages, row.cached = [], 0
+        row.pages, row.cached, row.states = [], 0, {}

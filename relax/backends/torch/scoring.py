@@ -18,6 +18,7 @@ class LogProbModel:
 
     def __call__(self, batch: Batch, entropy_gradient: bool = False) -> Scores:
         """One log-prob and one entropy for each target of each trajectory, end to end."""
+        self.network.refuse_unseen(trajectory.images for trajectory in batch)
         if self.network.fast:
             return self._packed(batch, entropy_gradient)
         return self._padded(batch, entropy_gradient)

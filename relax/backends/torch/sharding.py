@@ -8,16 +8,10 @@ import torch.distributed as dist
 
 from relax.backends.distributed import init_distributed
 from relax.backends.protocols import Rank
+from relax.backends.skeleton import blocks
 from relax.config.settings import Settings
 
 T = TypeVar("T")
-
-
-def blocks(model: Any) -> list[torch.nn.Module]:
-    """The language model's layers."""
-    count = model.config.get_text_config().num_hidden_layers
-    lists = (m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count)
-    return list(next(lists, []))
 
 
 class Unsharded:
@@ -38,8 +32,10 @@ class Unsharded:
         """Collective. Returns the full tensor of a shard that is sharded like `parameter`."""
         return local
 
-    def part(self, full: torch.Tensor) -> torch.Tensor:
-        return full
+    def rows(self, count: int) -> slice:
+        """Which of a parameter's rows this rank holds."""
+        size = -(-count // self.rank.world_size)
+        return slice(self.rank.rank * size, (self.rank.rank + 1) * size)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Collective. Returns every rank's value."""
@@ -105,10 +101,6 @@ class Sharded(Unsharded):
         parts = [torch.empty_like(padded) for _ in range(self.rank.world_size)]
         dist.all_gather(parts, padded)
         return torch.cat(parts)[: len(parameter)]
-
-    def part(self, full: torch.Tensor) -> torch.Tensor:
-        rows = -(-len(full) // self.rank.world_size)
-        return full[self.rank.rank * rows : (self.rank.rank + 1) * rows]
 
     def all_gather_object(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.rank.world_size

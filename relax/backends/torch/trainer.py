@@ -1,6 +1,7 @@
 """The torch trainer: one device, or several under FSDP2."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +12,19 @@ import torch
 from safetensors.torch import save_file
 
 from relax.algorithms.interface import Loss, LossInputs
+from relax.backends.models import model_folder
+from relax.backends.mtp import copy_mtp
 from relax.backends.packing import CPU_PASS_TOKENS
 from relax.backends.protocols import Rank, Update
 from relax.backends.sync.contents import stored_buffers
+from relax.backends.tensor_files import TensorFiles
 from relax.backends.torch import budget
 from relax.backends.torch.activations import offloading, recompute_layers
 from relax.backends.torch.kernels import in_llama_family
+from relax.backends.torch.loading import empty_model, fill, load_model, read_rows
 from relax.backends.torch.lora import Adapter
 from relax.backends.torch.micro_batches import assign_to_ranks, plan_micro_batches
-from relax.backends.torch.network import Network, load_model
+from relax.backends.torch.network import Network
 from relax.backends.torch.optimizer import MasterOptimizer
 from relax.backends.torch.scoring import LogProbModel
 from relax.backends.torch.sharding import Sharded, Unsharded
@@ -38,18 +43,18 @@ class TorchTrainer:
         if self._device.index is not None:  # Triton launches on the current device, wherever the tensors are.
             torch.cuda.set_device(self._device)
         self._dtype: torch.dtype = getattr(torch, settings.dtype_on(self._device.type))
-        self.model = load_model(settings.hf_checkpoint, settings, torch.float32)
+        self.model, files = self._open(settings.hf_checkpoint, torch.float32)
         if settings.freeze_vision_tower:
             for parameter in vision_tower(self.model):
                 parameter.requires_grad_(False)
         self._adapter = Adapter(self.model, settings) if settings.lora_rank else None
         self._recompute = settings.recompute == "full"
-        self._policy, self._sharding = self._wrap(self.model, "trainer")
+        self._policy, self._sharding = self._wrap(self.model, files, "trainer")
         self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._sharding)
         self._reference: tuple[LogProbModel, Unsharded] | None = None
-        if settings.needs_reference and not (self._adapter and settings.reference_model == settings.hf_checkpoint):
-            model = load_model(settings.reference_model, settings, self._dtype)
-            self._reference = self._wrap(model.requires_grad_(False), "reference")
+        if settings.loads_reference:
+            model, files = self._open(settings.reference_model, self._dtype)
+            self._reference = self._wrap(model.requires_grad_(False), files, "reference")
         roots = [self._sharding.root, self._reference[1].root] if self._reference else [self._sharding.root]
         self._root_devices = [(root, next(root.parameters()).device) for root in roots]
         self._arrange_weights()
@@ -59,14 +64,27 @@ class TorchTrainer:
             for model in [self._policy, self._reference[0]] if self._reference else [self._policy]:
                 model.network.kernels.arrange_weights()
 
-    def _wrap(self, model: Any, role: str) -> tuple[LogProbModel, Unsharded]:
+    def _open(self, name: str, dtype: torch.dtype) -> tuple[Any, TensorFiles | None]:
+        """If it comes with files, the model is empty, and each rank is to read its own rows from them."""
+        unfilled = empty_model(name, self._settings, dtype) if self._rank.world_size > 1 else None
+        return unfilled or (load_model(name, self._settings, dtype), None)
+
+    def _wrap(self, model: Any, files: TensorFiles | None, role: str) -> tuple[LogProbModel, Unsharded]:
         settings, sharded, trained = self._settings, self._rank.world_size > 1, role == "trainer"
         hooked = sharded or (trained and (bool(self._adapter) or self._recompute))
-        network = Network(model if sharded else model.to(self._device), settings, role, self._device, hooked=hooked)
+        make_network = functools.partial(Network, model, settings, role, self._device, hooked=hooked)
+        if files:
+            sharding: Unsharded = Sharded(model, self._rank, settings, self._dtype)
+            fill(model, files, settings.seed, sharding)
+            with torch.no_grad():
+                network = sharding.run(make_network)
+        elif sharded:  # The trial of an unknown model may raise inside a layer, which FSDP would not recover from.
+            network, sharding = make_network(), Sharded(model, self._rank, settings, self._dtype)
+        else:
+            sharding, network = Unsharded(model.to(self._device), self._rank), make_network()
         if trained and (self._recompute or (network.fast and budget.free_bytes(self._device) is not None)):
             recompute_layers(model, lambda: self._recompute)
         replay = trained and settings.use_rollout_routing_replay
-        sharding = Sharded(model, self._rank, settings, self._dtype) if sharded else Unsharded(model, self._rank)
         return LogProbModel(network, settings.rollout_temperature, replay_routing=replay), sharding
 
     def _pass_tokens(self, batch: Batch) -> int:
@@ -175,14 +193,21 @@ class TorchTrainer:
         else:
             state = {name: held.get(tensor, tensor) for name, tensor in self.model.state_dict(keep_vars=True).items()}
             self.model.save_pretrained(folder / "model", state_dict=state, max_shard_size="4GB")
+            copy_mtp(model_folder(self._settings.hf_checkpoint), folder / "model", self.model.config)
         save_file(adam, folder / "optimizer.safetensors")
 
     def load(self, folder: Path) -> None:
+        files = None
         if self._adapter:
             weights = self._adapter.read(folder / "model", list(self.optimizer.masters))
         else:
-            weights = dict(load_model(str(folder / "model"), self._settings, torch.float32).named_parameters())
-        self.optimizer.load(weights, folder / "optimizer.safetensors")
+            model, files = self._open(str(folder / "model"), torch.float32)
+            weights = dict(model.named_parameters())
+
+        def read(name: str, rows: slice) -> torch.Tensor:
+            return read_rows(files, name, weights[name].shape, rows) if files else weights[name][rows]
+
+        self.optimizer.load(read, folder / "optimizer.safetensors")
 
     def offload(self) -> None:
         for root, _ in self._root_devices:

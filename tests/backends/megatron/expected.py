@@ -37,7 +37,8 @@ def run(folder, steps, **options):
 def from_transformers(folder, size=None):
     """Each update's loss, gradient norm, log-probs, entropy and relative change; then the weights."""
     model, batch, results = stock_model(folder), random_batch()[:size], []
-    matrices, vectors = ([p for p in model.parameters() if (p.dim() > 1) == kind] for kind in (True, False))
+    decays = {parameter: parameter.dim() > 1 and "bias" not in name for name, parameter in model.named_parameters()}
+    matrices, vectors = ([parameter for parameter in decays if decays[parameter] == kind] for kind in (True, False))
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
     adam = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.98), eps=1e-5)
     for _ in range(3):

@@ -119,9 +119,8 @@ def train_steps(learner, batch, folder=None):
 def weights_while_offloaded(trainer):
     """On the CPU `offload` has nothing to gain and does nothing, so this goes through what it does on a GPU."""
     trainer._offload_tensors()
-    held = sum(
-        p.untyped_storage().nbytes() + p.main_grad.untyped_storage().nbytes() for p in trainer._policy.parameters()
-    )
+    held = sum(p.untyped_storage().nbytes() for p in trainer._policy.parameters())
+    held += sum(p.main_grad.untyped_storage().nbytes() for p in trainer._ddp.params_with_grad)
     return held, weights(trainer)
 
 
@@ -150,3 +149,18 @@ def fail_to_save_then_go_on(trainer, folder):
         trainer.save(folder)
     except OSError as error:
         return str(error), weights(trainer)
+
+
+def bytes_read(trainer):
+    """By building another trainer like this one."""
+    from relax.backends.tensor_files import TensorFiles
+
+    read, counts = TensorFiles._block, []
+
+    def counting(*arguments):
+        counts.append((tensor := read(*arguments)).nbytes)
+        return tensor
+
+    TensorFiles._block = counting
+    type(trainer)(trainer._settings, trainer._rank)
+    return sum(counts)

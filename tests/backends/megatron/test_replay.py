@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from relax.algorithms.interface import LossInputs
-from relax.backends.megatron.architecture import Architecture
+from relax.backends.megatron.families import for_megatron
 from relax.backends.megatron.replay import with_checked_routes
 from relax.backends.models import load_config
 from relax.errors import RelaxError
@@ -78,4 +78,4 @@ def test_bad_routes_are_refused(models, damage, message):
     batch = routed_batch()
     batch[2].routed_experts = damage(batch[2].routed_experts)
     with pytest.raises(RelaxError, match=f"trajectory 2 of the batch {message}"):
-        with_checked_routes(batch, Architecture.of(load_config(models("moe"))))
+        with_checked_routes(batch, for_megatron(load_config(models("moe"))))

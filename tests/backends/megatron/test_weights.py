@@ -7,24 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from relax.errors import UsageError
 from tests.backends.megatron.expected import distance, run
 from tests.backends.megatron.ranks import layout, use_small_shards, weights
 from tests.backends.torch.helpers import padded_scores, random_batch, stock_model
-
-
-def stored(folder):
-    return {name: t for file in Path(folder).glob("*.safetensors") for name, t in load_file(file).items()}
+from tests.families import bits, stored
 
 
 def stock_weights(folder):
     return {name: parameter.detach() for name, parameter in stock_model(folder).named_parameters()}
-
-
-def bits(tensors):
-    return {name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +25,6 @@ def bits(tensors):
     [
         ("llama", layout(tp=2, pp=2)),
         ("qwen2", layout(tp=2)),
-        ("qwen3", layout(cp=2)),
         ("moe", layout(tp=2, ep=2)),
         ("square", layout(tp=2)),
     ],
@@ -76,6 +68,10 @@ def test_fused_experts_in_a_pickle_with_only_the_head_of_the_tied_pair(models, t
         (
             lambda tensors: tensors.update({"model.embed_tokens.weight": torch.zeros(300, 64)}),
             r"model.embed_tokens.weight has shape \[300, 64\], but the model's is \[258, 64\]",
+        ),
+        (
+            lambda tensors: tensors.update({"model.layers.2.mlp.up_proj.weight": torch.zeros(96, 64)}),
+            "has the tensor model.layers.2.mlp.up_proj.weight for which its config.json has no place",
         ),
         (None, "cannot read the weights in .*model.safetensors"),
     ],

@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from relax.algorithms.objective import Objective
 from relax.backends.protocols import Rank
 from relax.backends.torch.trainer import TorchTrainer
 from relax.config.settings import Settings
 from relax.sample import Trajectory
+from tests.families import stock_class
 from tests.tiny import EOS
 
 
@@ -17,7 +17,7 @@ def make_trainer(model, **settings):
 
 
 def stock_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    return stock_class(folder).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def random_batch(seed=0):

@@ -27,7 +27,8 @@ def gradients(trainer, batch, **settings):
     found = {}
 
     def keep():
-        found.update({name: master.grad.cpu() for name, master in trainer.optimizer.masters.items()})
+        masters = trainer.optimizer.masters.items()
+        found.update({name: master.grad.cpu() for name, master in masters if master.grad is not None})
         return 0.0, 0.0
 
     trainer.optimizer.step = keep
@@ -70,7 +71,8 @@ ARCHITECTURES = [
     ("qwen3", {"tie_word_embeddings": False}, True),
     ("qwen3_moe", {}, True),
     ("gpt2", {}, True),
-    ("mistral", {"sliding_window": 8}, False),
+    ("mistral", {"sliding_window": 8}, True),
+    ("gemma3_text", {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}, True),
     ("gemma2", {}, False),
     ("granite", {"logits_scaling": 4.0}, False),
     ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from relax.backends.packing import Pack
+from relax.backends.torch.decoding import Row
 from relax.backends.torch.kernels import Attend, Kernels, Scores
 from relax.backends.torch.kv_cache import KVCache
 from relax.backends.torch.native import layers
@@ -21,6 +22,8 @@ class NativeKernels(Kernels):
 
 
 class NativeLlamaKernels(NativeKernels):
+    has_windows = False
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._library, self._step = kernels_for(model.base_model.layers[0].self_attn.head_dim), NativeStep.of(model)
@@ -44,7 +47,5 @@ class NativeLlamaKernels(NativeKernels):
         picked, entropy = LogProbs.apply(states / temperature, self.model.lm_head.weight, rows, tokens)
         return picked, entropy.index_select(0, rows)
 
-    def _next_logits(
-        self, cache: KVCache, tokens: torch.Tensor, positions: torch.Tensor, table: torch.Tensor
-    ) -> torch.Tensor:
-        return (self._step or super()._next_logits)(cache, tokens, positions, table)
+    def _next_logits(self, cache: KVCache, rows: list[Row], *inputs: torch.Tensor) -> torch.Tensor:
+        return self._step(cache, *inputs) if self._step else super()._next_logits(cache, rows, *inputs)

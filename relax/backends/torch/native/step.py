@@ -39,11 +39,11 @@ class NativeDecodeAttention(DecodeAttention):
     """Reads the pages in place, for an architecture that runs its own layers."""
 
     def __call__(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None, *options: Any
     ) -> torch.Tensor:
         (rows, heads, size), query = q.shape, q.contiguous()
-        if k.shape != v.shape or not (library := kernels_for(size)):
-            return super().__call__(layer, q, k, v, scale)
+        if k.shape != v.shape or options or not (library := kernels_for(size)):
+            return super().__call__(layer, q, k, v, scale, *options)
         out, scale = torch.empty_like(query), size**-0.5 if scale is None else scale
         step = _Step(rows, 0, 0, heads, k.shape[1], size, self._table.shape[1], 0, scale)
         step.positions, step.table = address(self._positions, torch.int64), address(self._table, torch.int64)

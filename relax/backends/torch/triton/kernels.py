@@ -34,7 +34,7 @@ def _paged_attention(cache: KVCache, slots: torch.Tensor, *layout: torch.Tensor)
 
 
 class TritonKernels(Kernels):
-    name, decode_steps = "triton", STEPS
+    name, decode_steps, has_windows = "triton", STEPS, False
     sample = staticmethod(sampling.sample)
 
     def __init__(self, model: Any, heads: HeadShape, device: torch.device) -> None:

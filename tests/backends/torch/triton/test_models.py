@@ -142,7 +142,7 @@ def test_the_trial_finds_a_wrong_gradient(qwen3, monkeypatch):
 def test_kernels_that_cannot_be_used_are_refused_with_the_reason(qwen3, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="native computes in float32 on a CPU, not in bfloat16"):
         triton_trainer(qwen3, kernels="native", dtype="bfloat16")
-    with pytest.raises(UsageError, match="--kernels triton: its window of 8 tokens"):
+    with pytest.raises(UsageError, match="--kernels triton: they have no sliding windows"):
         triton_engine(save_tiny_model(tmp_path, "mistral", sliding_window=8))
     monkeypatch.setattr(trial, "find_fault", lambda *_: 1 / 0)
     with pytest.raises(UsageError, match="ZeroDivisionError"):

@@ -1,0 +1,45 @@
+"""Multi-token-prediction layers. They are not trained, and are copied into what is saved, for speculative decoding."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from relax.backends.models import has_score_head
+from relax.backends.tensor_files import INDEX, TensorFiles, text_name
+
+FILE = "model-mtp.safetensors"
+
+
+def mtp_tensors(files: TensorFiles, config: Any) -> list[str]:
+    """Qwen keeps them under a name of their own. DeepSeek and GLM number them as further layers."""
+    text = config.get_text_config()
+    first, count = text.num_hidden_layers, getattr(text, "num_nextn_predict_layers", None) or 0
+    layers = "".join(rf"|model\.layers\.{layer}\." for layer in range(first, first + count))
+    return [name for name in files.names.values() if re.match(rf"mtp\.{layers}", text_name(name))]
+
+
+def copy_mtp(source: Path, target: Path, config: Any) -> None:
+    """`target` holds a saved model. Dequantized tensors are stored in bf16, as their unquantized neighbours are."""
+    files = TensorFiles(source)
+    if has_score_head(config) or not (names := mtp_tensors(files, config)):
+        return
+    tensors = {name: _narrowed(files, name) for name in names}
+    save_file(tensors, target / FILE, {"format": "pt"})
+    if (single := target / "model.safetensors").exists():  # Loaders would read it alone, and ignore an index.
+        with safe_open(renamed := single.rename(target / "model-00001-of-00001.safetensors"), "pt") as stored:
+            index: Any = {"metadata": {}, "weight_map": dict.fromkeys(stored.offset_keys(), renamed.name)}
+    else:
+        index = json.loads((target / INDEX).read_bytes())
+    index["weight_map"] |= dict.fromkeys(tensors, FILE)
+    index["metadata"]["total_size"] = sum((target / file).stat().st_size for file in set(index["weight_map"].values()))
+    (target / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _narrowed(files: TensorFiles, name: str) -> torch.Tensor:
+    tensor = files.read(name)
+    return tensor.to(torch.bfloat16 if files.is_quantized(name) else tensor.dtype, copy=True).contiguous()
