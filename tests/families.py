@@ -13,7 +13,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GATED_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 48}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 4, "linear_num_value_heads": 8}
-HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "full_attention_interval": 2}
 MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
 QWEN3_5 = HYBRID | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, **MROPE}}
 # Megatron's own router would rank these groups by their best expert, where these models take the best two.
@@ -36,7 +36,7 @@ FAMILIES = {
     "qwen3_5_text": HYBRID | {"rope_parameters": YARN | MROPE},
     "qwen3_5_moe": QWEN3_5 | GATED_EXPERTS,
     "qwen3_5_moe_text": QWEN3_5 | GATED_EXPERTS,
-    "qwen3_next": HYBRID | GATED_EXPERTS | {"full_attention_interval": 2},
+    "qwen3_next": HYBRID | GATED_EXPERTS,
     "glm4_moe": SIGMOID | {"attention_bias": True, "use_qk_norm": True},
     "glm4_moe_lite": SIGMOID | LATENT,
     "deepseek_v3": SIGMOID | LATENT | DEEPSEEK,

@@ -5,11 +5,10 @@ import re
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests import forked
 from tests.backends.sglang.helpers import require_sglang
-from tests.tiny import save_tiny_model
+from tests.families import save_family, stock_class
 
 pytestmark = pytest.mark.cluster
 
@@ -19,14 +18,12 @@ REWARD = """
 def letters(args, sample, **kwargs):
     return sum(character.isalpha() for character in sample.response) / 16
 """
-MOE = {"model_type": "qwen3_moe", "tie_word_embeddings": False}
+MEGATRON, SGLANG = "--train-backend megatron", "--rollout-backend sglang"
+REPLAY = "--use-rollout-routing-replay"
 PAIRS = {
-    "megatron-tp2-sglang": ({}, "--train-backend megatron --tensor-model-parallel-size 2 --rollout-backend sglang"),
-    "torch-sglang-replay": (
-        MOE,
-        "--rollout-backend sglang --use-rollout-routing-replay --weight-sync collective --in-process",
-    ),
-    "megatron-pp2-torch": ({"model_type": "qwen2"}, "--train-backend megatron --pipeline-model-parallel-size 2"),
+    "megatron-tp2-sglang": ("glm4_moe_lite", f"{MEGATRON} --tensor-model-parallel-size 2 {SGLANG} {REPLAY}"),
+    "torch-sglang": ("qwen3_moe", f"{SGLANG} {REPLAY} --weight-sync collective --in-process"),
+    "megatron-pp2-lora-torch": ("qwen3_5_moe", f"{MEGATRON} --pipeline-model-parallel-size 2 {REPLAY} --lora-rank 4"),
 }
 
 
@@ -36,9 +33,9 @@ def relax(folder, arguments):
     return result
 
 
-def train(folder, shape, flags):
+def train(folder, family, flags, **changes):
     """Returns the metrics of each step, and the log."""
-    save_tiny_model(folder / "model", **shape)
+    save_family(folder / "model", family, **changes)
     (folder / "reward.py").write_text(REWARD)
     (folder / "data.jsonl").write_text("".join(json.dumps({"prompt": f"Count to {i}:"}) + "\n" for i in range(16)))
     result = relax(
@@ -57,7 +54,7 @@ def drift_per_step(folder):
     tokens = torch.arange(32, 96)[None]
     with torch.no_grad():
         before, after = (
-            AutoModelForCausalLM.from_pretrained(folder / name)(tokens).logits.log_softmax(-1)
+            stock_class(folder / name).from_pretrained(folder / name)(tokens).logits.log_softmax(-1)
             for name in ("model", "trained")
         )
     return (after - before).abs().mean().item() / STEPS

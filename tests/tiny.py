@@ -52,6 +52,7 @@ def save_tiny_vision_model(folder, model_type, **overrides):
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True, "mrope_section": [4, 2, 2]}
         if "qwen3_5" in model_type:
             rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+            vision["deepstack_visual_indexes"] = []
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
             text |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
         else:

@@ -32,9 +32,9 @@ def export_model(
         if dtype:
             _cast(folder, dtype, trust_remote_code)
         if dtype or is_adapter(checkpoint):  # transformers has saved the model, and it drops these.
-            from relax.backends.mtp import copy_mtp
+            from relax.backends.carry_over import carry_over
 
-            copy_mtp(source, folder, models.load_config(str(folder), trust_remote_code))
+            carry_over(source, folder, models.load_config(str(folder), trust_remote_code))
 
 
 def is_export_of(checkpoint: Path, target: Path, base: str | None, trust_remote_code: bool) -> bool:

@@ -29,6 +29,9 @@ def _sizes(config: Any, small: Settings) -> dict[str, int]:
         "hidden_size": small_heads * (16 if small_heads > 2 else 32),
         **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim"), 3 * unit),
         **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), unit),
+        "linear_num_key_heads": tp * small.context_parallel_size,
+        "linear_num_value_heads": 2 * tp * small.context_parallel_size,
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "q_lora_rank", "kv_lora_rank"), 32),
         **dict.fromkeys(EXPERT_COUNTS, max(4, 2 * small.expert_model_parallel_size)),
     }
 
@@ -48,6 +51,8 @@ def shrink_config(config: Any, tokenizer: Any, small: Settings) -> Any:
             values[key] = value[: sizes["num_hidden_layers"] - 1] + value[-1:]
     if values.get("mlp_only_layers"):
         values["mlp_only_layers"] = [0]
+    if "full_attention_interval" in values:
+        values["full_attention_interval"] = sizes["num_hidden_layers"]
     values.pop("quantization_config", None)
     values |= {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos")}
     # Weights wider than usual make every layer matter to the log-probs, so that one left out of a sync shows.

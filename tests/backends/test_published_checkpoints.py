@@ -65,6 +65,13 @@ def test_multi_token_prediction_survives_training_and_export(families, tmp_path,
     assert bits({name: trained[name] for name in tower}) == bits(tower)
 
 
+@pytest.mark.parametrize("trainer", ["megatron", "torch"])
+def test_the_key_by_which_sglang_finds_the_delta_nets_is_saved(families, tmp_path, trainer):
+    add_tensors(source := shutil.copytree(families("qwen3_next"), tmp_path / "source"), {}, layer_types=None)
+    run(str(source), [("save", tmp_path)], train_backend=trainer)
+    assert json.loads((tmp_path / "model" / "config.json").read_text())["full_attention_interval"] == 2
+
+
 def test_an_fsdp_rank_reads_only_its_own_rows_and_trains_alike(families, tmp_path):
     folder, steps = families("qwen3_5_moe_text"), [*updates(random_batch(), 2), weights]
     size = sum(tensor.nbytes for tensor in stored(folder).values())

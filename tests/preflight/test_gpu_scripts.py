@@ -8,12 +8,17 @@ import pytest
 from tests.preflight.commands import DENSE, ROOT, SCRIPTS, write_rows
 
 CONFIG = ROOT / "scripts" / "models" / "qwen3-4B.json"
-# The parameter counts are those of the models' cards.
+# The parameter counts are those of the published checkpoints' language models.
 SHIPPED = {
     "run-qwen3-4B-8xgpu.sh": ("4.0B", "8 GPUs in all, shared in turn"),
     "run-qwen3-4B-8xgpu-async.sh": ("4.0B", "4 trainer ranks on GPUs, 4 engines on 1 GPU each; 8 GPUs in all\n"),
     "run-qwen3-30B-A3B-8xgpu.sh": ("30.5B", "8 GPUs in all"),
     "run-qwen3-32B-32xgpu.sh": ("32.8B", "32 GPUs in all"),
+    "run-qwen3.5-9B-8xgpu.sh": ("9.0B", "8 GPUs in all"),
+    "run-qwen3.5-35B-A3B-8xgpu.sh": ("34.7B", "8 GPUs in all"),
+    "run-glm-4.5-Air-32xgpu.sh": ("106.9B", "32 GPUs in all"),
+    "run-gpt-oss-20B-8xgpu.sh": ("20.9B", "8 GPUs in all"),
+    "run-deepseek-V3-128xgpu.sh": ("671.0B", "128 GPUs in all"),
 }
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from relax.algorithms.interface import Loss, LossInputs
 from relax.backends.adapters import ADAPTER_FILE
+from relax.backends.carry_over import carry_over
 from relax.backends.megatron import core
 from relax.backends.megatron.families import for_megatron
 from relax.backends.megatron.layers.spec import uses_transformer_engine
@@ -28,7 +29,6 @@ from relax.backends.megatron.process import building_on, join, select_device
 from relax.backends.megatron.replay import with_checked_routes
 from relax.backends.megatron.weights import Weights, hf_tensors, writing_together
 from relax.backends.models import load_config, model_folder
-from relax.backends.mtp import copy_mtp
 from relax.backends.protocols import Rank, Update
 from relax.backends.quantization import without_quantization
 from relax.backends.skeleton import skeleton
@@ -205,10 +205,10 @@ class MegatronTrainer:
         if self._adapter:
             self._adapter.save_config(folder / "model")
             return
-        copy_mtp(self._folder, folder / "model", self._hf_config)
         config = without_quantization(self._hf_config)
         config.dtype = self._policy.config.params_dtype
         config.save_pretrained(folder / "model")
+        carry_over(self._folder, folder / "model", config)
         if (generation := self._folder / "generation_config.json").exists():
             (folder / "model" / generation.name).write_bytes(generation.read_bytes())
 

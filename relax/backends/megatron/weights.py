@@ -17,10 +17,10 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from relax.backends.carry_over import mtp_tensors
 from relax.backends.megatron.architecture import Architecture
 from relax.backends.megatron.blocks.pieces import Piece
 from relax.backends.megatron.mapping import Local
-from relax.backends.mtp import mtp_tensors
 from relax.backends.score_head import SCORE, new_score_head
 from relax.backends.sync.contents import stored_buffers
 from relax.backends.tensor_files import EMBEDDING, HEAD, INDEX, TensorFiles, by_expert, text_name

@@ -74,6 +74,7 @@ class Owned:
             await self.client.post("/begin_weight_update", selector="target")
             await self._on_ranks(partial(loader.load_folder, self._folder), timeout=self._timeout)
             await self.client.post("/end_weight_update")
+            await self.client.post("/flush_cache?timeout=60")  # Its own warm-up ran on random weights.
         logger.info("SGLang is ready after %.0f s", time.monotonic() - started)
         self.server.echo = True
         return await self.client.get("/server_info")

@@ -49,7 +49,7 @@ class SGLangEngine:
             self._served = replace(self._served, image_token=config.image_token_id)
         if self._served.longest_sequence < min(context_length(config, 0), 2 * settings.rollout_max_response_len) - 2:
             logger.warning("SGLang cuts a prompt and its response off at %d tokens", self._served.longest_sequence)
-        self.receiver = replace(self.link.receiver, stacked_experts=_takes_stacked_experts(config))
+        self.receiver = replace(self.link.receiver, stacked_experts=takes_stacked_experts(config))
         self._can_offload = settings.colocate and self.receiver.device == "cuda"
         self._offloaded = self._was_offloaded = self._loading = False
         self._serving = asyncio.Event()
@@ -186,7 +186,7 @@ class SGLangEngine:
         await self.link.close()
 
 
-def _takes_stacked_experts(config: PreTrainedConfig) -> bool:
+def takes_stacked_experts(config: PreTrainedConfig) -> bool:
     family = describe(config)
     return bool(family and family.experts and family.experts.stacked)
 
@@ -195,4 +195,4 @@ def sent_to_sglang(config: PreTrainedConfig, trust_remote_code: bool) -> set[str
     """The names of all the tensors that a complete update sends."""
     model = skeleton(config, trust_remote_code=trust_remote_code)
     weights = itertools.chain(model.named_parameters(), stored_buffers(model))
-    return {name for name, _ in (weights if _takes_stacked_experts(config) else split_experts(weights))}
+    return {name for name, _ in (weights if takes_stacked_experts(config) else split_experts(weights))}

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from relax.algorithms.interface import Loss, LossInputs
+from relax.backends.carry_over import carry_over
 from relax.backends.models import model_folder
-from relax.backends.mtp import copy_mtp
 from relax.backends.packing import CPU_PASS_TOKENS
 from relax.backends.protocols import Rank, Update
 from relax.backends.sync.contents import stored_buffers
@@ -193,7 +193,7 @@ class TorchTrainer:
         else:
             state = {name: held.get(tensor, tensor) for name, tensor in self.model.state_dict(keep_vars=True).items()}
             self.model.save_pretrained(folder / "model", state_dict=state, max_shard_size="4GB")
-            copy_mtp(model_folder(self._settings.hf_checkpoint), folder / "model", self.model.config)
+            carry_over(model_folder(self._settings.hf_checkpoint), folder / "model", self.model.config)
         save_file(adam, folder / "optimizer.safetensors")
 
     def load(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Multi-token-prediction layers. They are not trained, and are copied into what is saved, for speculative decoding."""
+"""What an engine needs of a saved model, but transformers drops: multi-token-prediction layers, and a config key."""
 
 import json
 import re
@@ -23,8 +23,22 @@ def mtp_tensors(files: TensorFiles, config: Any) -> list[str]:
     return [name for name in files.names.values() if re.match(rf"mtp\.{layers}", text_name(name))]
 
 
-def copy_mtp(source: Path, target: Path, config: Any) -> None:
-    """`target` holds a saved model. Dequantized tensors are stored in bf16, as their unquantized neighbours are."""
+def carry_over(source: Path, target: Path, config: Any) -> None:
+    """`target` holds a saved model that was trained from the one in `source`."""
+    _keep_interval(source, target)
+    _copy_mtp(source, target, config)
+
+
+def _keep_interval(source: Path, target: Path) -> None:
+    """transformers turns it into `layer_types`, which SGLang does not read."""
+    original, saved = (json.loads((folder / "config.json").read_bytes()) for folder in (source, target))
+    if interval := (original.get("text_config") or original).get("full_attention_interval"):
+        (saved.get("text_config") or saved)["full_attention_interval"] = interval
+        (target / "config.json").write_text(json.dumps(saved, indent=2))
+
+
+def _copy_mtp(source: Path, target: Path, config: Any) -> None:
+    """They are not trained. Dequantized tensors are stored in bf16, as their unquantized neighbours are."""
     files = TensorFiles(source)
     if has_score_head(config) or not (names := mtp_tensors(files, config)):
         return

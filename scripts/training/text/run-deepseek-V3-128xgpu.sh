@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# GRPO on DeepSeek-V3, on 16 nodes of 8 GPUs of 288 GB. Its FP8 weights are trained, served and saved in bf16.
+# An engine cannot span nodes, and so each node must hold all 1.34 TB of them.
+# Extra arguments go to `relax train`. scripts/recipes/dapo-math.sh lists the variables and the files that it needs.
+# Try it first, on any machine: relax rehearse scripts/training/text/run-deepseek-V3-128xgpu.sh
+set -euo pipefail
+
+root="$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/../../.." && pwd)"
+experiment=deepseek-V3-128xgpu
+# shellcheck source=scripts/recipes/dapo-math.sh
+source "$root/scripts/recipes/dapo-math.sh"
+# shellcheck source=scripts/models/deepseek-V3.sh
+source "$MODEL_CONFIG_DIR/deepseek-V3.sh"
+
+JOB_ARGS=(
+  --hf-checkpoint "$MODEL_DIR/DeepSeek-V3"
+  --run-dir "$EXP_DIR/$experiment"
+
+  --resource '{"actor": [1, 128], "rollout": [1, 128]}' --colocate
+
+  --tensor-model-parallel-size 8 --pipeline-model-parallel-size 4 --decoder-last-pipeline-num-layers 13
+  --expert-model-parallel-size 32 --expert-tensor-parallel-size 1
+  --recompute-granularity full --max-tokens-per-gpu 10240
+  --use-rollout-routing-replay
+
+  --rollout-num-gpus-per-engine 8 --sglang-mem-fraction-static 0.8 --sglang-start-timeout 7200 --startup-timeout 7200
+)
+
+relax submit --name "$experiment" -- python3 -m relax.entrypoints.train \
+  "${MODEL_ARGS[@]}" "${RECIPE_ARGS[@]}" "${JOB_ARGS[@]}" "$@"
