@@ -19,11 +19,11 @@ def letters(args, sample, **kwargs):
     return sum(character.isalpha() for character in sample.response) / 16
 """
 MEGATRON, SGLANG = "--train-backend megatron", "--rollout-backend sglang"
-REPLAY = "--use-rollout-routing-replay"
+REPLAY, LORA = "--use-rollout-routing-replay", "--lora-rank 4 --lr 1e-2"
 PAIRS = {
     "megatron-tp2-sglang": ("glm4_moe_lite", f"{MEGATRON} --tensor-model-parallel-size 2 {SGLANG} {REPLAY}"),
     "torch-sglang": ("qwen3_moe", f"{SGLANG} {REPLAY} --weight-sync collective --in-process"),
-    "megatron-pp2-lora-torch": ("qwen3_5_moe", f"{MEGATRON} --pipeline-model-parallel-size 2 {REPLAY} --lora-rank 4"),
+    "megatron-pp2-lora-torch": ("qwen3_5_moe", f"{MEGATRON} --pipeline-model-parallel-size 2 {REPLAY} {LORA}"),
 }
 
 

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.backends.megatron.expected import distance, from_transformers, run, updates
 from tests.backends.megatron.ranks import layout, weights
-from tests.backends.torch.helpers import random_batch
-from tests.families import FAMILIES, WITH_EXPERTS, bits, save_family, stored
+from tests.backends.torch.helpers import padded_scores, random_batch
+from tests.families import FAMILIES, WITH_EXPERTS, bits, save_family, stock_class, stored
 
 pytestmark = pytest.mark.usefixtures("models")
 
@@ -52,3 +53,16 @@ def test_the_options_of_a_config(tmp_path, family, changes, options):
     folder = save_family(tmp_path, family, **changes)
     *results, found = run(folder, [*updates(random_batch()), weights], **options)[0]
     assert_as_transformers(folder, results, found)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3", "gpt_oss"])
+def test_bfloat16_is_as_near_to_float32_as_in_transformers_and_resumes_exactly(families, tmp_path, family):
+    folder, batch = families(family), random_batch()
+    rest = [*updates(batch, 1), weights]
+    steps = [*updates(batch, 1), ("save", tmp_path), *rest, ("load", tmp_path), *rest]
+    first, _, _, unbroken, _, _, resumed = run(folder, steps, dtype="bfloat16", **layout(tp=2, ep=2, etp=1))[0]
+    exact = from_transformers(folder)[0][0][2]
+    stock = stock_class(folder).from_pretrained(folder, dtype=torch.bfloat16)
+    theirs = torch.cat(padded_scores(stock, batch, 0.7)[0]).detach().float().numpy()
+    assert np.median(np.abs(np.concatenate(first.log_probs) - exact)) < 1.5 * np.median(np.abs(theirs - exact))
+    assert bits(resumed) == bits(unbroken)

@@ -54,6 +54,17 @@ def test_bfloat16_is_about_as_near_to_float32_as_the_torch_trainers(models, case
             np.testing.assert_allclose([update.grad_norm, update.weight_update_ratio], [norm, change], rtol=0.1)
 
 
+@pytest.mark.parametrize("implementation", ["local", "transformer_engine"])
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5_moe", "glm4_moe", "deepseek_v3", "gpt_oss"])
+def test_a_family_in_bfloat16(models, families, family, lora_rank, implementation):
+    steps, options = updates(random_batch(), 1), {"lora_rank": lora_rank}
+    [[found]] = run(families(family), steps, dtype="bfloat16", **on_gpus(options | FUSED, implementation))
+    [[exact]] = run(families(family), steps, **options)
+    assert np.median(np.abs(np.concatenate(found.log_probs) - np.concatenate(exact.log_probs))) < 0.05
+    assert found.grad_norm == pytest.approx(exact.grad_norm, rel=0.15)
+
+
 def test_offloading_gives_the_memory_back_and_a_checkpoint_resumes_on_the_cpu(models, tmp_path):
     offloaded = [("offload",), gpu_bytes, weights, ("save", tmp_path), ("onload",), weights]
     steps = [*updates(random_batch(), 1), weights, gpu_bytes, *offloaded, *updates(random_batch(), 1)]

@@ -11,6 +11,7 @@ from relax.backends.attention import PackAttention
 from relax.backends.packing import Pack
 from relax.backends.protocols import Request, Sampling
 from relax.errors import UsageError
+from tests.backends.megatron.expected import run, updates
 from tests.backends.torch.helpers import make_trainer, padded_scores, random_batch, stock_model
 from tests.backends.torch.test_engine import gap, make_engine, requests, stock_gap, trajectories
 from tests.backends.torch.test_trainer import gradients, stock_gradients
@@ -73,6 +74,17 @@ def test_routing_is_recorded_and_replayed(families, family):
     assert gap(batch, trainer.log_probs(batch)) < 2e-5
     moved = [replace(t, routed_experts=(t.routed_experts + 1) % 4) for t in batch]
     assert gap(batch, trainer.log_probs(moved)) > 1e-2
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3", "gpt_oss"])
+def test_bfloat16_stays_on_the_fast_path_with_one_rank_and_with_two(families, family):
+    options = {"dtype": "bfloat16", "use_rollout_routing_replay": True, "rollout_temperature": 1.0}
+    engine, asked = make_engine(families(family), **options), requests(8)
+    batch = trajectories(asked, asyncio.run(engine.generate(asked)))
+    steps = [("log_probs", batch), *updates(random_batch(), 1)]
+    for ranks in (1, 2):
+        scored, update = run(families(family), steps, train_backend="torch", ranks=ranks, **options)[0]
+        assert engine._network.fast and gap(batch, scored) < 0.15 and 0 < update.grad_norm < np.inf
 
 
 def test_images_are_never_ignored_by_a_job_that_was_set_up_for_text(families):
