@@ -53,6 +53,8 @@ def save_tiny_vision_model(folder, model_type, **overrides):
         if "qwen3_5" in model_type:
             rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
             vision["deepstack_visual_indexes"] = []
+            if model_type == "qwen3_5_moe":
+                text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
             text |= {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
             text |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
         else:

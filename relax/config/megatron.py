@@ -29,7 +29,7 @@ class MegatronSettings(ShapeSettings):
     expert_model_parallel_size: PositiveInt = 1
     """Ranks that split the experts (EP)."""
     expert_tensor_parallel_size: PositiveInt | None = None
-    """Ranks that split each expert's matrices. Default: --tensor-model-parallel-size."""
+    """Ranks that split each expert's matrices. Default: --tensor-model-parallel-size, or 1 if they have biases."""
     recompute_granularity: Literal["full", "selective"] | None = None
     """Recompute whole layers, or only --recompute-modules, in the backward pass. Default: nothing."""
     activation_checkpointing: bool = False
@@ -55,7 +55,7 @@ class MegatronSettings(ShapeSettings):
     moe_permute_fusion: bool = False
     """Sort tokens by expert in one kernel, under Transformer Engine."""
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
-    """The dtype of the router's scores. Default: --dtype."""
+    """The dtype of the router's scores. Default: fp32 for a sigmoid router, and otherwise --dtype."""
     moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] = "alltoall"
     """How tokens reach their experts. flex uses DeepEP where it is installed; all else is done by all-to-all."""
     moe_enable_deepep: bool = False

@@ -80,14 +80,21 @@ class Weights:
         )
 
     def check(self, files: TensorFiles, hf_config: Any) -> None:
-        """Refuses a tensor that would be ignored, since the config then describes another model than was saved."""
+        """Collective. Refuses a tensor that would be ignored: of the checkpoint, or of the transformers model."""
         used = [*self._locations, *(each.name for each in self.tensors), HEAD, *mtp_tensors(files, hf_config)]
         if unused := [name for name in files.unused(used) if not name.endswith("rotary_emb.inv_freq")]:
             more = f", and {len(unused) - 1} more," * (len(unused) > 1)
             raise UsageError(f"{files.folder} has the tensor {unused[0]}{more} for which its config.json has no place.")
-        for each in self.tensors:
-            if each.is_carried:
-                files.read(each.name, each.shape, (slice(0),))
+        mine = {piece.name for local in self.local for piece in local.source.pieces}
+        holders = torch.tensor([name in mine for name in self._locations], dtype=torch.int32, device=self._device)
+        dist.all_reduce(holders)
+        for (name, (tensor, _)), count in zip(self._locations.items(), holders.tolist(), strict=True):
+            if tensor.is_carried:
+                files.read(name, tensor.shape, (slice(0),))
+            elif not count:
+                raise UsageError(
+                    f"transformers' model of {files.folder} has the tensor {name}, and Megatron's has not."
+                )
 
     def read(self, files: TensorFiles, seed: int = 0) -> Iterator[tuple[Local, torch.Tensor]]:
         """The value of each local parameter, in fp32 on the host. A rank reads only its own blocks."""

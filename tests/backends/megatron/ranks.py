@@ -164,3 +164,12 @@ def bytes_read(trainer):
     TensorFiles._block = counting
     type(trainer)(trainer._settings, trainer._rank)
     return sum(counts)
+
+
+def build_without_sinks(trainer):
+    """As if the family's declaration had missed a part of the model."""
+    from relax.backends.megatron.blocks import Attention
+
+    declared = Attention.of
+    Attention.of = lambda config, **features: declared(config, **features | {"sinks": False})
+    type(trainer)(trainer._settings, Rank())

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from relax.errors import UsageError
 from tests.backends.megatron.expected import distance, run
-from tests.backends.megatron.ranks import layout, use_small_shards, weights
+from tests.backends.megatron.ranks import build_without_sinks, layout, on_ranks, use_small_shards, weights
 from tests.backends.torch.helpers import padded_scores, random_batch, stock_model
 from tests.families import bits, stored
 
@@ -87,3 +87,8 @@ def test_weights_that_do_not_fit_are_refused(models, tmp_path, damage, message):
         file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UsageError, match=message):
         run(str(tmp_path), [])
+
+
+def test_a_tensor_that_no_map_consumes_is_refused(models, families):
+    with pytest.raises(UsageError, match=r"has the tensor model\.layers\.0\.self_attn\.sinks, and Megatron's has not"):
+        on_ranks(build_without_sinks, hf_checkpoint=families("gpt_oss"))

@@ -18,7 +18,7 @@ KEYS = {"multimodal_keys": {"image": "images"}}
 RED, BLUE, TALL = picture("red"), picture("blue"), picture("green", (40, 130), "JPEG")
 
 
-@pytest.fixture(scope="module", params=["idefics3", "qwen3_vl", "qwen3_5"])
+@pytest.fixture(scope="module", params=["idefics3", "qwen3_vl", "qwen3_5", "qwen3_5_moe"])
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "red.png").write_bytes(RED)
