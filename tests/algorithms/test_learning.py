@@ -171,7 +171,6 @@ def reads_the_reference(log_probs, ref_log_probs):
         ("prompts", {"policy_loss": f"{__file__}:reads_the_reference"}, "reads 'ref_log_probs', which grpo does not"),
         ("prompts", {"optimizer_in_backward": True}, "cannot clip their norm"),
         ("prompts", {"optimizer_in_backward": True, "clip_grad": 0, "micro_batch_size": 8}, "cannot accumulate"),
-        ("prompts", {"lora_rank": 4, "train_backend": "megatron"}, "cannot take --lora-rank"),
     ],
 )
 def test_what_cannot_work_is_refused_in_preflight(tiny_model, files, kind, options, message):

@@ -45,7 +45,7 @@ def _block(
     gains = (getattr(attention, name).weight if hasattr(attention, name) else None for name in ("q_norm", "k_norm"))
     sizes = attention.config.rms_norm_eps, attention.config.num_attention_heads
     heads = SplitHeads.apply(_project(inputs, *query_key_value), *rope, *gains, *sizes)
-    mixed = attend(attention.layer_idx, *heads, attention.scaling).flatten(1)  # type: ignore[call-arg]
+    mixed = attend(attention.layer_idx, *heads, attention.scaling).flatten(1)
     if wanted is not None:
         residual, mixed = residual.index_select(0, wanted), mixed.index_select(0, wanted)
     residual, inputs = _add_norm(residual, _project(mixed, attention.o_proj), block.post_attention_layernorm)
