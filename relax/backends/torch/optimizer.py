@@ -1,7 +1,7 @@
 """AdamW over fp32 master weights, whatever dtype the model computes in."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +33,15 @@ class MasterOptimizer:
     under FSDP its shards are.
     """
 
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, settings: Settings, sharding: Unsharded) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        dtype: torch.dtype,
+        settings: Settings,
+        sharding: Unsharded,
+        unused: Collection[str],
+    ) -> None:
+        """Weight decay spares the `unused` parameters, which no gradient will reach."""
         self._clip, self._sharding, self._in_backward = settings.clip_grad, sharding, settings.optimizer_in_backward
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self.masters = {name: sharding.local(parameter) for name, parameter in self.parameters.items()}
@@ -48,7 +56,10 @@ class MasterOptimizer:
             for name, parameter in self.parameters.items():
                 parameter.register_post_accumulate_grad_hook(partial(self._step_one, name))
         # The biases of a stack of experts have two dimensions.
-        decays = {name: master.dim() > 1 and not name.endswith("bias") for name, master in self.masters.items()}
+        decays = {
+            name: master.dim() > 1 and not name.endswith("bias") and name not in unused
+            for name, master in self.masters.items()
+        }
         groups = [
             {"params": [m for name, m in self.masters.items() if decays[name]], "weight_decay": settings.weight_decay},
             {"params": [m for name, m in self.masters.items() if not decays[name]], "weight_decay": 0.0},

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from relax.algorithms.interface import Loss, LossInputs
 from relax.backends.carry_over import carry_over
-from relax.backends.models import model_folder
+from relax.backends.models import model_folder, sees_images
 from relax.backends.packing import CPU_PASS_TOKENS
 from relax.backends.protocols import Rank, Update
 from relax.backends.sync.contents import stored_buffers
@@ -28,7 +28,7 @@ from relax.backends.torch.network import Network
 from relax.backends.torch.optimizer import MasterOptimizer
 from relax.backends.torch.scoring import LogProbModel
 from relax.backends.torch.sharding import Sharded, Unsharded
-from relax.backends.torch.vision import vision_tower
+from relax.backends.torch.vision import unused_without_images, vision_tower
 from relax.config.settings import Settings
 from relax.sample import Batch, Floats
 
@@ -50,7 +50,9 @@ class TorchTrainer:
         self._adapter = Adapter(self.model, settings) if settings.lora_rank else None
         self._recompute = settings.recompute == "full"
         self._policy, self._sharding = self._wrap(self.model, files, "trainer")
-        self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._sharding)
+        idle_tower = sees_images(self.model.config) and not settings.may_have_images
+        unused = unused_without_images(self.model) if idle_tower else set()
+        self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._sharding, unused)
         self._reference: tuple[LogProbModel, Unsharded] | None = None
         if settings.loads_reference:
             model, files = self._open(settings.reference_model, self._dtype)

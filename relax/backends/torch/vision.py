@@ -14,6 +14,12 @@ def vision_tower(model: Any) -> list[torch.nn.Parameter]:
     return [parameter for name, parameter in tower.named_parameters() if "merger" not in name]
 
 
+def unused_without_images(model: Any) -> set[str]:
+    """The names of the parameters that text does not reach: the tower's, and the projection's."""
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return {name for name, parameter in model.named_parameters() if parameter not in text}
+
+
 class Vision:
     def __init__(self, model: Any, settings: Settings) -> None:
         self._body, self._image_processor = model.base_model, ImageProcessor(settings, model.config)

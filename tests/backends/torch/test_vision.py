@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from relax.backends.models import load_processor
 from relax.data.images import open_image
 from relax.errors import UsageError
+from tests.backends.torch.helpers import make_trainer, random_batch, update
 from tests.runs import Trained, plan_of, write_rows
 from tests.tiny import picture, save_tiny_vision_model
 
@@ -74,6 +75,17 @@ def test_a_frozen_tower_stays_and_the_projection_moves(run):
     moved = [name for name, weight in run.learner.policy.named_weights() if not torch.equal(weight, start[name])]
     assert any("patch_embed" in name for name in moved) != run.settings.freeze_vision_tower
     assert any("merger" in name or "connector" in name for name in moved)
+
+
+def test_weight_decay_spares_the_tower_in_a_job_without_images(run):
+    weights = []
+    for decay in (0, 0.5):
+        trainer = make_trainer(run.settings.hf_checkpoint, weight_decay=decay)
+        update(trainer, random_batch(), 0.1)
+        weights.append(dict(trainer.named_weights()))
+    decayed = {name for name, weight in weights[0].items() if not torch.equal(weight, weights[1][name])}
+    text = ("model.language_model.", "model.text_model.", "lm_head.")
+    assert decayed == {name for name, weight in weights[0].items() if name.startswith(text) and weight.dim() > 1}
 
 
 def test_an_image_goes_through_the_tower_once_for_its_group(run):
