@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from relax.backends.model_json import read_json
 from relax.backends.models import has_score_head
 from relax.backends.tensor_files import INDEX, TensorFiles, text_name
 
@@ -31,7 +32,7 @@ def carry_over(source: Path, target: Path, config: Any) -> None:
 
 def _keep_interval(source: Path, target: Path) -> None:
     """transformers turns it into `layer_types`, which SGLang does not read."""
-    original, saved = (json.loads((folder / "config.json").read_bytes()) for folder in (source, target))
+    original, saved = (read_json(folder / "config.json") for folder in (source, target))
     if interval := (original.get("text_config") or original).get("full_attention_interval"):
         (saved.get("text_config") or saved)["full_attention_interval"] = interval
         (target / "config.json").write_text(json.dumps(saved, indent=2))
@@ -48,7 +49,7 @@ def _copy_mtp(source: Path, target: Path, config: Any) -> None:
         with safe_open(renamed := single.rename(target / "model-00001-of-00001.safetensors"), "pt") as stored:
             index: Any = {"metadata": {}, "weight_map": dict.fromkeys(stored.offset_keys(), renamed.name)}
     else:
-        index = json.loads((target / INDEX).read_bytes())
+        index = read_json(target / INDEX)
     index["weight_map"] |= dict.fromkeys(tensors, FILE)
     index["metadata"]["total_size"] = sum((target / file).stat().st_size for file in set(index["weight_map"].values()))
     (target / INDEX).write_text(json.dumps(index, indent=2))

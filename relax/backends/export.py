@@ -1,13 +1,13 @@
 """Writes a checkpoint's weights as a Hugging Face folder. A LoRA adapter is merged into its model."""
 
 import filecmp
-import json
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from relax.backends import models
+from relax.backends.model_json import read_json
 from relax.checkpoint.export import is_occupied, whole_or_nothing
 from relax.checkpoint.identity import weights_fingerprint
 from relax.checkpoint.store import Checkpoint
@@ -77,7 +77,7 @@ def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: 
         import peft
     except ImportError:
         raise UsageError("merging a LoRA adapter needs an extra: pip install 'relax-rl[lora]'") from None
-    config = json.loads((checkpoint / "model" / ADAPTER_CONFIG).read_text())
+    config = read_json(checkpoint / "model" / ADAPTER_CONFIG)
     base = base or config["base_model_name_or_path"]
     try:
         same = (

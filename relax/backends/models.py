@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from relax.backends.model_json import read_json, weight_map
 from relax.chat.format import ChatFormat
 from relax.errors import UsageError
 
@@ -23,7 +23,7 @@ VISION_FAMILIES = {"idefics3": "SmolVLM", "qwen3_vl": "Qwen3-VL", "qwen3_5": "Qw
 
 def has_weights(folder: Path) -> bool:
     for index in folder.glob("*.index.json"):
-        if all((folder / shard).exists() for shard in set(json.loads(index.read_text())["weight_map"].values())):
+        if all((folder / shard).exists() for shard in set(weight_map(index).values())):
             return True
     return (folder / "model.safetensors").exists() or (folder / "pytorch_model.bin").exists()
 
@@ -111,7 +111,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UsageError(f"the model folder {folder} holds no tokenizer.")
     if (file := folder / "chat_template.json").exists():  # This is the processor's template, which handles images.
-        tokenizer.chat_template = json.loads(file.read_text())["chat_template"]
+        tokenizer.chat_template = read_json(file).get("chat_template") or tokenizer.chat_template
     return tokenizer
 
 
@@ -165,7 +165,7 @@ def stop_token_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     declared: list[Any] = []
     folder = model_folder(name, weights=False)
     for file in (folder / "config.json", folder / "generation_config.json"):
-        config = json.loads(file.read_text()) if file.exists() else {}
+        config = read_json(file) if file.exists() else {}
         for ids in (section.get("eos_token_id") for section in (config, config.get("text_config") or {})):
             declared += ids if isinstance(ids, list) else [ids]
     return ChatFormat(tokenizer).stop_token_ids(token for token in declared if isinstance(token, int))

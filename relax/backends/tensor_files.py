@@ -1,7 +1,6 @@
 """Reads blocks of the tensors in a Hugging Face folder, without loading the rest. Quantized ones come as fp32."""
 
 import functools
-import json
 import pickle
 import re
 from collections.abc import Collection
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from relax.backends.model_json import read_json, weight_map
 from relax.backends.quantization import FP8_SCALES, MXFP4_BLOCKS, MXFP4_SCALES, from_fp8, from_mxfp4
 from relax.errors import UsageError
 
@@ -129,18 +129,10 @@ class TensorFiles:
     @functools.cached_property
     def _fp8_block(self) -> tuple[int, int]:
         try:
-            config = json.loads((self.folder / "config.json").read_bytes())
-            rows, columns = config["quantization_config"]["weight_block_size"]
-        except (OSError, ValueError, KeyError, TypeError):
+            rows, columns = read_json(self.folder / "config.json")["quantization_config"]["weight_block_size"]
+        except (ValueError, KeyError, TypeError):
             raise UsageError(f"{self.folder} holds FP8 weights, but config.json has no weight_block_size.") from None
         return rows, columns
-
-
-def weight_map(index: Path) -> dict[str, str]:
-    try:
-        return dict(json.loads(index.read_bytes())["weight_map"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{index} is not an index of weights: {error!r}") from None
 
 
 def _open(file: Path) -> dict[str, Any]:

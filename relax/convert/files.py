@@ -1,7 +1,6 @@
 """Reads tensors from files without running any code that a pickle may contain."""
 
 import enum
-import json
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -30,16 +29,6 @@ _ALLOWED_GLOBALS = {
     "collections": {"OrderedDict"},
     **dict.fromkeys(("pathlib", "pathlib._local"), frozenset(("PosixPath", "PurePosixPath"))),
 }
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UsageError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
-    if not isinstance(value, dict):
-        raise UsageError(f"{file} must hold a JSON object.")
-    return value
 
 
 def read_tensors(file: Path) -> Weights:

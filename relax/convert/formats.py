@@ -13,9 +13,10 @@ from huggingface_hub import save_torch_state_dict
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from relax.backends import models
+from relax.backends.model_json import weight_map
 from relax.checkpoint.export import whole_or_nothing
 from relax.convert import meta, names
-from relax.convert.files import read_distributed, read_json, read_tensors
+from relax.convert.files import read_distributed, read_tensors
 from relax.convert.names import EMBEDDING, HEAD, Weights
 from relax.errors import RelaxError, UsageError
 
@@ -37,9 +38,7 @@ class Model:
 def _hugging_face_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (index := folder / f"{name}.index.json").exists():
-            if not isinstance(places := read_json(index).get("weight_map"), dict):
-                raise UsageError(f"{index} has no weight_map.")
-            return [folder / Path(str(shard)).name for shard in dict.fromkeys(map(str, places.values()))]
+            return [folder / Path(shard).name for shard in dict.fromkeys(weight_map(index).values())]
         if (folder / name).exists():
             return [folder / name]
     return []

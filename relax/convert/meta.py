@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers import LlamaConfig
 
-from relax.convert.files import read_json, read_tensors
+from relax.backends.model_json import read_json
+from relax.convert.files import read_tensors
 from relax.convert.names import Weights
 from relax.errors import UsageError
 
