@@ -8,7 +8,12 @@ from tests.backends.megatron.ranks import layout
 FULL = {"recompute_granularity": "full"}
 SELECTIVE = {"recompute_activations": True, "recompute_modules": ["core_attn", "layernorm", "mlp", "moe_act"]}
 CASES = {
+    "one-rank": ("llama", layout()),
+    "tp2": ("llama", layout(tp=2)),
+    "pp2-tied": ("llama", layout(pp=2)),
     "dp2": ("llama", layout(ranks=2)),
+    "cp2": ("llama", layout(cp=2)),
+    "ep2": ("moe", layout(ep=2)),
     "tp2-sequence-parallel-odd-vocabulary": ("qwen2", layout(tp=2, sequence_parallel=True, **FULL)),
     "tp2-qk-norm-selective-recompute": ("qwen3", layout(tp=2, micro_batch_size=2, **SELECTIVE)),
     "pp2-uneven-offloaded": ("qwen3", layout(pp=2, decoder_last_pipeline_num_layers=1, optimizer_cpu_offload=True)),

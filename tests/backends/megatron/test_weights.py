@@ -25,6 +25,7 @@ def stock_weights(folder):
     [
         ("llama", layout(tp=2, pp=2)),
         ("qwen2", layout(tp=2)),
+        ("qwen3", layout(cp=2)),
         ("moe", layout(tp=2, ep=2)),
         ("square", layout(tp=2)),
     ],
