@@ -111,7 +111,9 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UsageError(f"the model folder {folder} holds no tokenizer.")
     if (file := folder / "chat_template.json").exists():  # This is the processor's template, which handles images.
-        tokenizer.chat_template = read_json(file).get("chat_template") or tokenizer.chat_template
+        if "chat_template" not in (stated := read_json(file)):
+            raise UsageError(f"{file} has no chat_template.")
+        tokenizer.chat_template = stated["chat_template"]
     return tokenizer
 
 

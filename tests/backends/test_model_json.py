@@ -34,6 +34,12 @@ def test_an_index_must_give_each_tensor_a_file(folder, index):
         read(folder)
 
 
+def test_a_template_file_must_hold_a_template(folder):
+    (folder / "chat_template.json").write_text("{}")
+    with pytest.raises(UsageError, match=r"chat_template\.json has no chat_template"):
+        read(folder)
+
+
 def test_a_byte_order_mark_changes_nothing(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [256]}', encoding="utf-8-sig")
     assert read(folder) == {256, 257}
