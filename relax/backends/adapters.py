@@ -32,7 +32,6 @@ def peft_config(model: Any, settings: Settings) -> Any:
         lora_alpha=settings.lora_scale * settings.lora_rank,
         target_modules=adapted_layers(model, settings),
         task_type="SEQ_CLS" if hasattr(model, "score") else "CAUSAL_LM",
-        base_model_name_or_path=settings.hf_checkpoint,
     )
 
 

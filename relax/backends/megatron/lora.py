@@ -116,4 +116,5 @@ class Adapter:
             self.merge()
 
     def save_config(self, folder: Path) -> None:
+        self._config.base_model_name_or_path = self._settings.hf_checkpoint
         self._config.save_pretrained(folder)
