@@ -33,6 +33,13 @@ class _Block:
     mask: torch.Tensor | None
 
 
+def causal_mask(positions: torch.Tensor, keys: int, dtype: torch.dtype, window: int | None, sink: bool) -> torch.Tensor:
+    """Additive, with one more dimension than `positions`, for the keys. A sink is one more key, before the others."""
+    behind = positions[..., None] - torch.arange(keys, device=positions.device)
+    hidden = F.pad((behind < 0) | (behind >= window) if window else behind < 0, (int(sink), 0))
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
 def _spans(pack: Pack, window: int | None) -> list[Span]:
     tails = [(pack.paths[index], tail) for index, tail in pack.tails]
     if window is None:
@@ -74,10 +81,8 @@ def _blocks(
         shared = np.array([len(path) - tail for path, tail in spans])
         mask = None
         if shared.any() or sink or width > (window or width):
-            own = tensor(np.minimum(shared[:, None] + np.arange(height), width - 1))[:, None, :, None]
-            behind = own - torch.arange(width, device=device)
-            hidden = F.pad((behind < 0) | (behind >= (window or width)), (int(sink), 0))
-            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            own = tensor(np.minimum(shared[:, None] + np.arange(height), width - 1))[:, None]
+            mask = causal_mask(own, width, dtype, window, sink)
         blocks.append(_Block(tensor(queries), tensor(keys), mask))
     return blocks, tensor(order)
 

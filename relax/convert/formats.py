@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from relax.backends import models
 from relax.backends.model_json import weight_map
+from relax.backends.tensor_files import EMBEDDING, HEAD
 from relax.checkpoint.export import whole_or_nothing
 from relax.convert import meta, names
 from relax.convert.files import read_distributed, read_tensors
-from relax.convert.names import EMBEDDING, HEAD, Weights
+from relax.convert.names import Weights
 from relax.errors import RelaxError, UsageError
 
 FORMATS = {"hf": "Hugging Face", "meta": "Meta", "torchtune": "torchtune", "dcp": "PyTorch distributed"}

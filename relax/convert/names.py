@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from relax.backends.tensor_files import EMBEDDING, HEAD
 from relax.errors import UsageError
 
 Weights = dict[str, torch.Tensor]
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FAMILIES = ("llama", "mistral")
 
 # Hugging Face's name, Meta's, and torchtune's.

@@ -149,9 +149,9 @@ def check_layout(settings: MegatronSettings, hf_config: PreTrainedConfig, world_
 
 def _nearest(wanted: Layout, model: Architecture, count: int = 3) -> list[Layout]:
     divisors = [size for size in range(1, wanted.world + 1) if wanted.world % size == 0]
-    working = []
+    working, split_sizes = [], _split_sizes(model).values()
     for tp, pp, cp in itertools.product(divisors, repeat=3):
-        if wanted.world % (tp * pp * cp) or any(size % tp for size in _split_sizes(model).values()):
+        if wanted.world % (tp * pp * cp) or any(size % tp for size in split_sizes):
             continue
         for ep, etp in itertools.product(divisors, repeat=2) if model.experts else [(1, tp)]:
             layout = Layout(wanted.world, tp, pp, cp, ep, etp)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import math
 from collections import defaultdict
@@ -22,7 +21,7 @@ from relax.backends.megatron.architecture import Architecture
 from relax.backends.megatron.blocks.pieces import Piece
 from relax.backends.megatron.mapping import Local
 from relax.backends.score_head import SCORE, new_score_head
-from relax.backends.sync.contents import stored_buffers
+from relax.backends.sync.contents import stored_tensors
 from relax.backends.tensor_files import EMBEDDING, HEAD, INDEX, TensorFiles, by_expert, text_name
 from relax.errors import UsageError
 
@@ -52,7 +51,7 @@ class HFTensor:
 
 def hf_tensors(skeleton: Any, model: Architecture) -> list[HFTensor]:
     tensors, stacked = [], model.experts and model.experts.stacked
-    for name, tensor in itertools.chain(skeleton.named_parameters(), stored_buffers(skeleton)):
+    for name, tensor in stored_tensors(skeleton):
         stored = (not stacked and by_expert(name, tuple(tensor.shape))) or {name: ()}
         tensors.append(HFTensor(name, tuple(tensor.shape), stored, not isinstance(tensor, torch.nn.Parameter)))
     return tensors

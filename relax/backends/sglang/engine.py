@@ -1,7 +1,6 @@
 """The `Engine` protocol over one SGLang server."""
 
 import asyncio
-import itertools
 import logging
 import uuid
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from relax.backends.sglang.connect import Attached, Owned
 from relax.backends.sglang.sampling import Call, Response, Served
 from relax.backends.skeleton import skeleton
 from relax.backends.sync import WeightBucket
-from relax.backends.sync.contents import refuse_missing, split_experts, stored_buffers
+from relax.backends.sync.contents import refuse_missing, split_experts, stored_tensors
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError
 from relax.tasks import race
@@ -193,6 +192,5 @@ def takes_stacked_experts(config: PreTrainedConfig) -> bool:
 
 def sent_to_sglang(config: PreTrainedConfig, trust_remote_code: bool) -> set[str]:
     """The names of all the tensors that a complete update sends."""
-    model = skeleton(config, trust_remote_code=trust_remote_code)
-    weights = itertools.chain(model.named_parameters(), stored_buffers(model))
+    weights = stored_tensors(skeleton(config, trust_remote_code=trust_remote_code))
     return {name for name, _ in (weights if takes_stacked_experts(config) else split_experts(weights))}

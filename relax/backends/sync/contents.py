@@ -1,5 +1,6 @@
 """Which tensors a sync carries, and under which names."""
 
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -14,6 +15,10 @@ def stored_buffers(model: Any) -> Weights:
     """The buffers that a checkpoint holds, such as a router's bias. An engine may keep one as a parameter."""
     stored = model.state_dict(keep_vars=True)
     return ((name, buffer) for name, buffer in model.named_buffers() if name in stored and buffer.is_floating_point())
+
+
+def stored_tensors(model: Any) -> Weights:
+    return itertools.chain(model.named_parameters(), stored_buffers(model))
 
 
 def split_experts(weights: Weights) -> Weights:

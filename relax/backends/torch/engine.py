@@ -14,7 +14,7 @@ import torch
 from relax.backends.devices import peak_memory_gb
 from relax.backends.protocols import Completion, Request
 from relax.backends.sync import WeightBucket
-from relax.backends.sync.contents import refuse_missing, stored_buffers
+from relax.backends.sync.contents import refuse_missing, stored_tensors
 from relax.backends.sync.transport import Weights
 from relax.backends.sync.zero_copy import SharedWeights, return_freed_memory
 from relax.backends.torch.decoding import Decoder, Row
@@ -43,7 +43,7 @@ class TorchEngine:
         self.model = load_model(settings.hf_checkpoint, settings, dtype).to(self._device).requires_grad_(False)
         self._parameters = dict(self.model.named_parameters())
         self._merger = Merger(self._parameters, settings.lora_scale) if settings.lora_rank else None
-        self._expected = set(self._parameters) | {name for name, _ in stored_buffers(self.model)}
+        self._expected = {name for name, _ in stored_tensors(self.model)}
         if settings.lora_rank:
             self._expected = adapted_weights(self.model, settings)
         speed_up_small_products(self.model)

@@ -1,6 +1,5 @@
 """Loads a transformers model: whole, or a rank's rows of each weight."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from relax.backends.models import load_config, model_folder, quiet_transformers
 from relax.backends.quantization import is_dequantized, without_quantization
 from relax.backends.score_head import SCORE, new_score_head
 from relax.backends.skeleton import auto_class
-from relax.backends.sync.contents import stored_buffers
+from relax.backends.sync.contents import stored_tensors
 from relax.backends.tensor_files import TensorFiles, by_expert
 from relax.backends.torch.sharding import Unsharded
 from relax.config.settings import Settings
@@ -68,8 +67,7 @@ def empty_model(name: str, settings: Settings, dtype: torch.dtype) -> tuple[Any,
 
 def _stored(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """What a checkpoint holds, by its name there. An adapter may have been put into the model."""
-    tensors = itertools.chain(model.named_parameters(), stored_buffers(model))
-    return ((_PEFT_WRAPPERS.sub("", name), tensor) for name, tensor in tensors if ".lora_" not in name)
+    return ((_PEFT_WRAPPERS.sub("", name), tensor) for name, tensor in stored_tensors(model) if ".lora_" not in name)
 
 
 def read_rows(files: TensorFiles, name: str, shape: tuple[int, ...], rows: slice) -> torch.Tensor:

@@ -6,16 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from relax.backends.attention import with_sink_key, with_sink_logits
+from relax.backends.attention import causal_mask, with_sink_key, with_sink_logits
 from relax.backends.torch.kv_cache import KVCache
 from relax.backends.torch.pages import PAGE_TOKENS, pages_for
 from relax.backends.torch.scheduler import Chunk, page_table
-
-
-def _mask(positions: torch.Tensor, keys: int, dtype: torch.dtype, window: int | None, sink: bool) -> torch.Tensor:
-    behind = positions[..., None] - torch.arange(keys, device=positions.device)
-    hidden = F.pad((behind < 0) | (behind >= window) if window else behind < 0, (int(sink), 0))
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 class _Paged:
@@ -60,7 +54,7 @@ class PrefillAttention(_Paged):
         super().__init__(cache, slots, torch.from_numpy(page_table([c.rows[0] for c in chunks])).to(cache.device))
         self._lengths, self._ends = [len(chunk.tokens) for chunk in chunks], [chunk.end for chunk in chunks]
         self._masks = [
-            functools.cache(functools.partial(_mask, own, chunk.end, cache.dtype))
+            functools.cache(functools.partial(causal_mask, own, chunk.end, cache.dtype))
             for chunk, own in zip(chunks, positions.split(self._lengths), strict=True)
         ]
 
@@ -105,4 +99,4 @@ def _in_reach(
         first = (positions // PAGE_TOKENS + 1 - count).clamp(min=0)
         table = table.gather(1, first[:, None] + torch.arange(count, device=table.device))
         positions = positions - first * PAGE_TOKENS
-    return table, _mask(positions[:, None, None], table.shape[1] * PAGE_TOKENS, dtype, window, sink)
+    return table, causal_mask(positions[:, None, None], table.shape[1] * PAGE_TOKENS, dtype, window, sink)

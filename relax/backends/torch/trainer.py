@@ -50,7 +50,7 @@ class TorchTrainer:
         self._adapter = Adapter(self.model, settings) if settings.lora_rank else None
         self._recompute = settings.recompute == "full"
         self._policy, self._sharding = self._wrap(self.model, files, "trainer")
-        idle_tower = sees_images(self.model.config) and not settings.may_have_images
+        idle_tower = sees_images(self.model.config) and not self._policy.network.vision
         unused = unused_without_images(self.model) if idle_tower else set()
         self.optimizer = MasterOptimizer(self.model, self._dtype, settings, self._sharding, unused)
         self._reference: tuple[LogProbModel, Unsharded] | None = None
