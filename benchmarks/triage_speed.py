@@ -10,9 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 
 MB = 1_000_000
 PROSE = "so the sum of both sides is even and we must check that no error remains in this case before we go on"
+# Some thousands of English words, as often as Python's reference uses them.
+WORDS = [word for word in " ".join(topics.values()).split() if word.isalpha() and word.islower()]
 FAILURE = """\
 (Trainer pid=71) Traceback (most recent call last):
 (Trainer pid=71)   File "/usr/lib/python3.12/site-packages/torch/autograd/graph.py", line 829, in backward
@@ -33,6 +36,10 @@ def engine(rng: random.Random, index: int) -> str:
 def sample(rng: random.Random, index: int) -> str:
     text = " ".join(rng.choices(PROSE.split(), k=120))
     return f"(Rollout pid=9) First rollout sample: ['{text}\\nValueError: no such sum'], reward: {index % 2}\n"
+
+
+def prose(rng: random.Random, index: int) -> str:
+    return f"(Rollout pid=9) {' '.join(rng.choices(WORDS, k=20))}\n"
 
 
 def retry(rng: random.Random, index: int) -> str:
@@ -56,6 +63,7 @@ SHAPES: dict[str, tuple[Lines, int]] = {
     "training": (training, 0),
     "training, with a 100 MB line": (training, 100 * MB),
     "generation, and no step": (generation, 0),
+    "varied prose, and no step": (prose, 0),
     "a storm of retries": (retry, 0),
 }
 
@@ -74,15 +82,15 @@ def write(path: Path, lines: Lines, size: int, long_line: int) -> None:
         file.write(FAILURE.encode())
 
 
-def measure(path: Path) -> tuple[str, float, float]:
-    """The cause, the seconds and the peak megabytes of the whole command."""
+def measure(path: Path) -> tuple[str, float, float, float]:
+    """The cause, the seconds, the CPU seconds and the peak megabytes of the whole command."""
     started = time.perf_counter()
     command = [sys.executable, "-m", "relax", "triage", str(path), "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         cause = json.loads(process.stdout.read())["cause"]
         usage = os.wait4(process.pid, 0)[2]
-    return cause, time.perf_counter() - started, usage.ru_maxrss * 1024 / MB
+    return cause, time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / MB
 
 
 def main() -> None:
@@ -93,10 +101,11 @@ def main() -> None:
         path = Path(folder, "job.log")
         for name, (lines, long_line) in SHAPES.items():
             write(path, lines, size, long_line)
-            cause, seconds, peak = measure(path)
+            cause, seconds, cpu_seconds, peak = measure(path)
             megabytes = path.stat().st_size / MB
             print(
-                f"{name:30} {megabytes:5.0f} MB {megabytes / seconds:5.0f} MB/s  peak {peak:3.0f} MB  {cause}",
+                f"{name:30} {megabytes:5.0f} MB {megabytes / seconds:5.0f} MB/s  "
+                f"{megabytes / cpu_seconds:5.0f} MB per CPU second  peak {peak:3.0f} MB  {cause}",
                 flush=True,
             )
 

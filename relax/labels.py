@@ -20,7 +20,13 @@ def accepted_answers(label: Any) -> list[str]:
     answers = label if isinstance(label, list) else [label]
     if not answers or any(answer is None or isinstance(answer, dict | list) for answer in answers):
         raise ValueError(f"this reward needs a label that is text, or a list of texts, not {label!r:.80}")
-    return [str(in_digits(answer)) for answer in answers]
+    return [tagged_answer(str(in_digits(answer))) for answer in answers]
+
+
+def tagged_answer(text: str) -> str:
+    """What the last <answer> tags hold, or without any, the whole text."""
+    _, tag, inside = text.rpartition("<answer>")
+    return inside.partition("</answer>")[0] if tag else text
 
 
 def accepted_choices(label: Any) -> list[str]:

@@ -43,11 +43,16 @@ def masked_streams(stdout: bool = True) -> Iterator[None]:
         yield
 
 
+def is_our_command() -> bool:
+    """As opposed to somebody else's program that calls Relax."""
+    package = getattr(sys.modules["__main__"], "__package__", None) or Path(sys.argv[0]).name
+    return package.partition(".")[0] == "relax"
+
+
 def use_transformers_without_torch() -> None:
     """For a controller, which reads only configs and tokenizers. transformers would import torch for those too, which
     takes seconds. It remembers that it found none, so this does nothing inside somebody else's program."""
-    package = getattr(sys.modules["__main__"], "__package__", None) or Path(sys.argv[0]).name
-    if package.partition(".")[0] != "relax" or {"torch", "transformers"} & sys.modules.keys():
+    if not is_our_command() or {"torch", "transformers"} & sys.modules.keys():
         return
     sys.modules["torch"] = None  # type: ignore[assignment]
     logging.disable(logging.WARNING)

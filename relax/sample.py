@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from relax.media import NO_MEDIA, Audio, Media, Video
+
+if TYPE_CHECKING:
+    from relax.checkpoint.bad_steps import BadStep
 
 __all__ = ["Batch", "Sample", "SampleStatus", "Trajectory"]
 
@@ -165,3 +168,4 @@ class TrainResult:
     metrics: dict[str, Any]
     advantages: list[float]
     """One for each trajectory: the mean over its targets."""
+    bad_update: tuple[BadStep, Batch] | None = None

@@ -21,7 +21,7 @@ from relax.algorithms import Algorithm
 from relax.errors import RelaxError, UsageError
 from relax.record import Run
 from tests import forked
-from tests.runs import write_rows
+from tests.runs import Trained, write_rows
 
 ROWS = [{"prompt": f"Say {n}:", "label": str(n)} for n in range(6)]
 
@@ -238,3 +238,19 @@ def test_the_readmes_example_runs(roomy_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.sub(r'"HuggingFaceTB/[^"]*"', json.dumps(roomy_model), code), scope := {})
     assert len(code.splitlines()) <= 10 and scope["run"].status == "finished" and capsys.readouterr().out
+
+
+def test_a_response_that_is_carried_over_is_trained_only_on_its_new_tokens(small):
+    options = {"partial_rollout": True, "mask_offpolicy_in_partial_rollout": True, "over_sampling_batch_size": 12}
+    options |= {"rollout_batch_size": 2, "n_samples_per_prompt": 2, "rollout_max_response_len": 200, "num_rollout": 8}
+    run = Trained(letters, rollout_stop_token_ids=list(range(60, 68)), **small | options)
+    trajectories = [t for batch in run.batches for t in batch.trajectories]
+    assert run.settings.max_staleness == 0 and any(0 < t.on_policy_from < len(t.targets) for t in trajectories)
+    assert all(row["logprob_gap_max"] < 1e-3 for row in run.steps)  # Each step has new tokens.
+
+
+def test_evaluation_may_have_a_top_k_of_its_own(small):
+    options = {"eval_prompt_data": {"own": ROWS}, "n_samples_per_eval_prompt": 4, "eval_top_k": 1, "num_rollout": 1}
+    run = relax.train(reward=letters, **small | options)
+    distinct = {(sample["row"], sample["response"]) for sample in run.eval_samples("own", 0)}
+    assert len(distinct) == len(ROWS) and len({sample["response"] for sample in run.samples()}) > 2

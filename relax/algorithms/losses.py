@@ -31,7 +31,10 @@ def ratio_of(log_ratio: Tensor) -> Tensor:
 
 def _surrogate(log_ratio: Tensor, advantages: Tensor, settings: Settings) -> Tensor:
     ratio = ratio_of(log_ratio)
-    return -(ratio * advantages).minimum(ratio.clamp(*settings.clip_range) * advantages)
+    gain = (ratio * advantages).minimum(ratio.clamp(*settings.clip_range) * advantages)
+    if settings.eps_clip_c:
+        gain = gain.where(advantages >= 0, gain.maximum(settings.eps_clip_c * advantages))
+    return -gain
 
 
 def clipped(log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, settings: Settings) -> Tensor:

@@ -1,5 +1,6 @@
 """The loss that both trainers minimise, put together from an algorithm's parts."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,21 +57,28 @@ class Objective:
         return self.settings.entropy_coef != 0 or "entropy" in read.values()
 
     def __call__(self, inputs: LossInputs) -> torch.Tensor:
+        return (functools.reduce(torch.add, self.terms(inputs).values()) * inputs.fields["weights"]).sum()
+
+    def terms(self, inputs: LossInputs) -> Keys:
+        """Each term's value for each token, before `weights`."""
         settings, outputs = self.settings, inputs.log_probs
         sequence = torch.repeat_interleave(torch.tensor(inputs.lengths)).to(outputs.device)
         keys = {"log_probs": outputs, "outputs": outputs, "old_log_probs": outputs.detach()}
         keys |= {"entropy": inputs.entropy, "sequence": sequence} | inputs.fields
-        loss = self._term("policy_loss", keys, inputs)
+        if settings.use_rollout_logprobs:
+            keys["old_log_probs"] = keys["rollout_log_probs"]
+        terms = {"policy_loss": self._term("policy_loss", keys, inputs)}
         if settings.use_tis:
-            loss = loss * importance_weights(keys, settings)
+            terms["policy_loss"] = terms["policy_loss"] * importance_weights(keys, settings)
         if settings.use_kl_loss:
             kl = parts.part(settings, "kl_loss_type")(outputs - keys["ref_log_probs"])
-            loss = loss + self.kl_scale * settings.kl_loss_coef * kl
+            terms["kl_loss"] = self.kl_scale * settings.kl_loss_coef * kl
         if settings.entropy_coef:
-            loss = loss + settings.entropy_coef * self._term("entropy_loss", keys, inputs)
+            terms["entropy_loss"] = settings.entropy_coef * self._term("entropy_loss", keys, inputs)
         if "expert" in keys:
-            loss = torch.where(keys["expert"] > 0, -outputs, loss)
-        return (loss * keys["weights"]).sum()
+            terms = {name: torch.where(keys["expert"] > 0, 0, term) for name, term in terms.items()}
+            terms["expert_loss"] = torch.where(keys["expert"] > 0, -outputs, 0)
+        return terms
 
     def _term(self, kind: str, keys: Keys, inputs: LossInputs) -> torch.Tensor:
         function = parts.part(self.settings, kind)

@@ -8,7 +8,7 @@ from relax.config.settings import Settings
 
 def learning_rate(settings: OptimizerSettings, update: int, total: int) -> float:
     """The rate of an update, numbered from 0. Neither warm-up nor decay makes the first or the last rate 0."""
-    warmup = settings.lr_warmup_iters
+    warmup = settings.warmup_updates(total)
     if update < warmup:
         return settings.lr * (update + 1) / warmup
     progress = (update - warmup) / max(1, total - warmup)

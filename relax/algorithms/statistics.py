@@ -24,6 +24,7 @@ def _field(batch: Batch, name: str) -> Floats:
     return np.concatenate([t.fields[name] for t in batch])
 
 
+@np.errstate(invalid="ignore", over="ignore")  # The bad step is reported, and NumPy need not warn as well.
 def advantage_metrics(advantages: Any) -> dict[str, float]:
     """The statistics are over samples, or over tokens if each token has its own advantage."""
     values = np.concatenate([np.atleast_1d(np.asarray(each, np.float64)) for each in advantages])
@@ -47,18 +48,18 @@ def kl_metrics(batch: Batch, settings: Settings) -> dict[str, Any]:
 
 
 def _ratio_metrics(trained: Batch, log_probs: list[Floats], settings: Settings) -> dict[str, float]:
-    """How far the policy moved within the step, and how far the engine's log-probs lie from the trainer's."""
-    old = _field(trained, "old_log_probs")
+    """The ratio that the loss used, and how far the engine's log-probs lie from the trainer's."""
+    old, sampled = _field(trained, "old_log_probs"), _field(trained, "rollout_log_probs")
     advantages = _field(trained, "advantages") if "advantages" in trained[0].fields else 0
     low, high = settings.clip_range
     with np.errstate(all="ignore"):
-        ratio = np.exp(np.concatenate(log_probs) - old)
-        mismatch = old - _field(trained, "rollout_log_probs")
+        log_ratio = np.concatenate(log_probs) - (sampled if settings.use_rollout_logprobs else old)
+        ratio, mismatch = np.exp(log_ratio), old - sampled
         importance = np.exp(mismatch)
         clipped = ratio
         if (name := getattr(parts.part(settings, "policy_loss"), "__name__", "")) in ("gspo", "sequence_clipped"):
             lengths = [len(t.targets) for t in trained]
-            sums = np.add.reduceat(np.concatenate(log_probs) - old, np.cumsum([0, *lengths[:-1]]))
+            sums = np.add.reduceat(log_ratio, np.cumsum([0, *lengths[:-1]]))
             clipped = np.repeat(np.exp(sums / lengths if name == "gspo" else sums), lengths)
         metrics = {
             "ratio_mean": ratio.mean(),
@@ -106,6 +107,7 @@ def update_metrics(updates: list[Update], clip: float) -> dict[str, float]:
     }
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def critic_metrics(batch: Batch, updates: list[Update], settings: Settings) -> dict[str, float]:
     old, returns = _field(batch, "values"), _field(batch, "returns")
     new = np.concatenate([values for update in updates for values in update.log_probs])

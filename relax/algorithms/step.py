@@ -47,6 +47,8 @@ def _prepared(
         raise RelaxError(f"the sample strategy drew no rollouts, which {settings.algorithm} trains on.")
     metrics: Metrics = {}
     if any("rollout_log_probs" not in t.fields for t in batch):  # A user's generate function may leave them out.
+        if settings.mask_offpolicy_in_partial_rollout:
+            raise RelaxError("--mask-offpolicy-in-partial-rollout needs each sample's rollout_log_probs.")
         ours = trainer.log_probs(batch)
         given = [t.fields.get("rollout_log_probs", values) for t, values in zip(batch, ours, strict=True)]
         batch = with_field(batch, "rollout_log_probs", given)

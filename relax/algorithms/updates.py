@@ -22,13 +22,17 @@ def with_weights(batch: Batch, settings: Settings, total: float = 1.0) -> Batch:
     if not batch:
         return batch
     numbers = sample_numbers(batch)
-    lengths = np.bincount(numbers, [len(t.targets) for t in batch])
+    masked = [t.on_policy_from * (settings.mask_offpolicy_in_partial_rollout and not t.is_example) for t in batch]
+    lengths = np.bincount(numbers, [len(t.targets) - count for t, count in zip(batch, masked, strict=True)])
     divisors = {
         "sample": lengths * len(lengths),
         "token": np.full_like(lengths, lengths.sum()),
         "constant": np.full_like(lengths, len(lengths) * settings.longest_response),
     }
-    return with_field(batch, "weights", total / divisors[settings.aggregation][numbers])
+    weights = list(total / np.maximum(divisors[settings.aggregation][numbers], 1))
+    for index in np.flatnonzero(masked):
+        weights[index] = weights[index] * (np.arange(len(batch[index].targets)) >= masked[index])
+    return with_field(batch, "weights", weights)
 
 
 def _split(batch: Batch, settings: Settings, count: int) -> list[Batch]:

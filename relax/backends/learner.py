@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from relax.algorithms.step import assess, train_step
 from relax.backends import sizes
 from relax.backends.devices import peak_memory_gb
 from relax.backends.factory import make_trainer
+from relax.backends.gradient_watch import GradientWatch, Watched
 from relax.backends.models import load_config
 from relax.backends.protocols import Rank
 from relax.backends.sync.zero_copy import can_share
@@ -33,13 +35,18 @@ class Learner:
             each.append(settings.for_critic())
             self.critic = self._by_folder["critic"] = make_trainer(each[1], rank)
         self._described = [(own, load_config(own.hf_checkpoint, own.trust_remote_code)) for own in each]
-        self._offloaded = False
+        self._offloaded, self._watch = False, GradientWatch(settings, rank)
 
     def train(self, batch: Batch, step: int, kl_scale: float = 1.0) -> TrainResult:
         settings, started = self._settings, time.perf_counter()
+        self._watch.begin(step)
+        watched = [
+            Watched("critic" if each is self.critic else "policy", each, self._watch)
+            for each in self._by_folder.values()
+        ]
         meters: list[Any] = [
             Metered(trainer, config, scores=own.algorithm_spec.trains_scorer, frozen_weights=bool(own.lora_rank))
-            for trainer, (own, config) in zip(self._by_folder.values(), self._described, strict=True)
+            for trainer, (own, config) in zip(watched, self._described, strict=True)
         ]
         with self._traced(step) if self._settings.profiles(step) else contextlib.nullcontext():
             result = train_step(meters[0], batch, settings, step, kl_scale, *meters[1:])
@@ -47,7 +54,7 @@ class Learner:
         rate = sum(meter.flops for meter in meters) / seconds / self._rank.world_size
         peak = peak_flops(self._rank.device, settings.dtype_on(self._rank.device))
         result.metrics.update({"trainer_time_s": seconds, "mfu": rate / peak, "peak_memory_gb.actor": peak_memory_gb()})
-        return result
+        return replace(result, bad_update=self._watch.worst)
 
     def assess(self, batch: Batch) -> dict[str, Any]:
         return assess(self.policy, batch, self._settings)
@@ -63,10 +70,12 @@ class Learner:
     def save(self, folder: Path) -> None:
         for name, trainer in self._by_folder.items():
             trainer.save(folder / name)
+        self._watch.save(folder)
 
     def load(self, folder: Path) -> None:
         for name, trainer in self._by_folder.items():
             trainer.load(folder / name)
+        self._watch.load(folder)
 
     def _fits_beside_the_engine(self) -> bool:
         settings, rank, config = self._settings, self._rank, self._described[0][1]

@@ -41,7 +41,7 @@ def has_weights(folder: Path) -> bool:
 def model_folder(name: str, *, weights: bool = True) -> Path:
     """The local folder of a model, downloaded if need be. A cached model needs no network."""
     path = Path(name).expanduser()
-    if path.is_dir():
+    if os.path.isdir(path):  # noqa: PTH112 (Path's version raises if a folder may not be entered)
         if not (path / "config.json").exists():
             if (path / "adapter_config.json").exists():
                 raise UsageError(f"{name} holds only a LoRA adapter. `relax export` merges a run's into a model.")
@@ -49,7 +49,7 @@ def model_folder(name: str, *, weights: bool = True) -> Path:
         if weights and not has_weights(path):
             raise UsageError(f"the model folder {name} lacks its weights: model.safetensors, or a shard of them.")
         return path
-    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1 or path.exists():
         raise UsageError(f"the model folder {name} does not exist.")
     return _from_hub(name, weights)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from relax.media import NO_MEDIA, Media
 from relax.sample import Batch, Floats, Ints
@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 
     from relax.algorithms.interface import Loss
     from relax.backends.sync import WeightBucket
+
+
+BeforeStep: TypeAlias = Callable[[float], None]
+"""Gets the gradient's norm on every rank, before the optimizer changes the weights. It may call `save_weights`."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Trainer(Protocol):
         """The log-probs of each trajectory's targets, under the policy or under the frozen reference."""
         ...
 
-    def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
+    def update(self, batch: Batch, loss: Loss, lr: float, before_step: BeforeStep | None = None) -> Update:
         """Takes one optimizer step on the batch."""
         ...
 
@@ -63,6 +67,14 @@ class Trainer(Protocol):
         Stored buffers follow, in their own dtype. Tied weights come once. Under LoRA, a torch engine gets only
         `LAYER.lora_A` and `LAYER.lora_B`. This is collective: every rank must exhaust the iterator.
         """
+        ...
+
+    def save_weights(self, folder: Path) -> None:
+        """Collective. Writes a Hugging Face folder in the compute dtype, or under LoRA, the adapter."""
+        ...
+
+    def weight_bytes(self) -> int:
+        """About how much `save_weights` writes."""
         ...
 
     def save(self, folder: Path) -> None:

@@ -12,7 +12,7 @@ from relax.backends.models import deep_stack_levels, has_towers
 from relax.config.settings import Settings
 
 
-def _declared(config: Any) -> Architecture:
+def architecture(config: Any) -> Architecture:
     if model := describe(config):
         return model
     config = config.get_text_config()
@@ -34,7 +34,7 @@ def head_size(config: Any) -> int:
 
 def parameter_count(config: Any) -> int:
     """Of the language model."""
-    return _declared(config).parameters
+    return architecture(config).parameters
 
 
 def tower_parameters(config: Any) -> dict[str, int]:
@@ -63,13 +63,13 @@ def cached_values(config: Any, *, latent: bool) -> int:
     """The keys and values of one token. `latent`: the engine keeps latent attention's in their compressed form."""
     return sum(
         mixer.attended_values if isinstance(mixer, LatentAttention) and not latent else mixer.cached_values
-        for mixer, _ in _declared(config).layers
+        for mixer, _ in architecture(config).layers
     )
 
 
 def activation_values(config: Any, *, recompute: bool) -> int:
     """What one token keeps for the backward pass."""
-    model = _declared(config)
+    model = architecture(config)
     layers = [6 * model.hidden + 4 * mixer.activations // 3 + 4 * mlp.active_width for mixer, mlp in model.layers]
     return 2 * model.hidden * len(layers) + max(layers) if recompute else sum(layers)
 
@@ -79,7 +79,7 @@ def forward_flops(config: Any, tokens: float, attended: float, projected: float)
 
     A windowed layer is counted as if every token saw a whole window, unless that is more than all the pairs.
     """
-    model, attention = _declared(config), 0.0
+    model, attention = architecture(config), 0.0
     for mixer, _ in model.layers:
         window = getattr(mixer, "window", None)
         attention += mixer.attended_values * (min(attended, tokens * window) if window else attended)

@@ -1,4 +1,4 @@
-"""Fingerprints what rewards and held-out scores depend on, so that only comparable scores are compared."""
+"""Fingerprints what rewards, losses and held-out scores depend on, so that only comparable ones are compared."""
 
 import contextlib
 import hashlib
@@ -13,6 +13,7 @@ from relax.config.episodes import DRIVERS
 from relax.config.settings import Settings
 from relax.importing import GIVEN, given, is_path
 
+LOSS_CODE = ("algorithm", "policy_loss", "entropy_loss", "kl_loss_type")
 _REWARD_SETTINGS = {
     *("rm_type", "custom_rm_path", "rm_weights", "reward_key", "rm_format_regex", "rm_url", "reward_model"),
     *("genrm_model_path", "genrm_template", "genrm_rubric", "genrm_verdict", "genrm_sampling_config", *DRIVERS),
@@ -34,6 +35,11 @@ def _code_id(path: str) -> str:
             file = Path(spec.origin).parent.parent / file if spec.submodule_search_locations else Path(spec.origin)
         return f"{name} {hashlib.sha256(file.read_bytes()).hexdigest()}"
     return path
+
+
+def loss_fingerprints(settings: Settings) -> dict[str, str]:
+    """Of each part of the loss that is the user's own code, by setting."""
+    return {name: _digest(_code_id(path)) for name in LOSS_CODE if is_path(path := getattr(settings, name))}
 
 
 def _digest(value: Any) -> str:
@@ -61,4 +67,5 @@ def score_scale(settings: Settings, held_out: Iterable[str]) -> str:
     if settings.has_entries:
         return _digest([[score_scale(own, ()) for own in settings.by_held_out_set().values()], sorted(held_out)])
     sampling = settings.model_dump(mode="json", include=_EVAL_SETTINGS)
+    sampling |= settings.model_dump(include={"eval_top_k"}, exclude_none=True)
     return _digest([reward_fingerprint(settings.for_evaluation()), sampling, sorted(held_out)])

@@ -76,14 +76,18 @@ def _fsync(path: Path) -> None:
         os.close(descriptor)
 
 
+def step_folders(root: Path) -> dict[int, Path]:
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in root.glob("step-*"))
+    return dict(sorted(((int(name[1]), root / name[0]) for name in names if name), reverse=True))
+
+
 class CheckpointStore:
     def __init__(self, run_dir: Path) -> None:
         self.root = run_dir / "checkpoints"
 
     def folders(self) -> dict[int, Path]:
         """The checkpoint folders by step, newest first."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.root.glob("step-*"))
-        return dict(sorted(((int(name[1]), self.root / name[0]) for name in names if name), reverse=True))
+        return step_folders(self.root)
 
     def latest(self, under: str = "") -> Checkpoint | None:
         """The newest intact checkpoint, or None if there are none. Raises UsageError if all of them are damaged."""

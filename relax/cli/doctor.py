@@ -6,6 +6,7 @@ import logging
 import os
 import shlex
 import shutil
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -48,10 +49,15 @@ def doctor(arguments: list[str]) -> int:
     diagnosis = diagnose(run, overrides)
     if options.json:
         print(json.dumps([finding.to_json() for finding in diagnosis.findings], indent=2))
-        for line in _caveats(diagnosis):
+        for line in filter(None, [diagnosis.solved, *_caveats(diagnosis)]):
             logger.info("%s", line)
     else:
-        blocks = [_headline(run, diagnosis), *map(_describe, diagnosis.findings), "\n".join(_caveats(diagnosis))]
+        blocks = [
+            _headline(run, diagnosis),
+            _wrap("", str(diagnosis.solved or "")),
+            *map(_describe, diagnosis.findings),
+        ]
+        blocks.append("\n".join(_caveats(diagnosis)))
         print("\n\n".join(filter(None, blocks)))
     return int(diagnosis.critical)
 
@@ -87,7 +93,12 @@ def watch(arguments: list[str]) -> int:
             time.sleep(options.interval)
     watcher = Watcher(path, overrides)
     logger.info("Watching %s.", path)
+    told_solved = False
     for new_findings in watcher.follow(options.interval):
+        solved = watcher.diagnosis.solved
+        if solved and not told_solved and (solved.long_ago or watcher.ended):
+            told_solved = True
+            print(solved, file=sys.stderr if options.json else sys.stdout, flush=True)
         for finding in new_findings:
             print(json.dumps(finding.to_json()) if options.json else _describe(finding) + "\n", flush=True)
             if webhook and finding.severity != "info":

@@ -17,6 +17,8 @@ COMMANDS = {
     "init": ("starter", "Write a project to start from: settings, data, a reward and scripts"),
     "train": ("training", "Train a model"),
     "check": ("training", "Check settings, data and reward without starting anything"),
+    "plan": ("plan", "Propose parallel layouts that fit a model on some GPUs"),
+    "migrate": ("migrate", "Print a run script of slime, verl or the earlier Relax as a settings file"),
     "rehearse": ("rehearsal", "Run a shrunken copy of a GPU job on this CPU"),
     "rlhf": ("rlhf", "Train a reward model, an SFT actor, and then the actor against the reward model"),
     "data": ("data", "Show a data file's rows as they are understood, or convert them for RLHF"),
@@ -29,6 +31,7 @@ COMMANDS = {
     "submit": ("jobs", "Submit a job to a cluster"),
     "status": ("jobs", "Show the state of a cluster or a job"),
     "stop": ("jobs", "Stop a job"),
+    "stacks": ("stacks", "Show where each rank and engine of a live job is, and the odd one out"),
     "cleanup": ("jobs", "Remove what ended jobs left on a cluster"),
     "validate": ("jobs", "Submit a run script, watch it, and resubmit after a fix"),
     "logs": ("logs", "Print a job's log without the noise"),
@@ -40,11 +43,12 @@ COMMANDS = {
     "diff": ("reports", "Compare two runs"),
     "report": ("reports", "Write a run's report as one HTML file"),
     "doctor": ("doctor", "Find what went wrong in a run"),
+    "explain": ("explain", "Find the cause of a log-prob gap or of a bad step, by experiment"),
     "watch": ("doctor", "Follow a live run and report findings"),
     "synth": ("doctor", "Write a synthetic run, for demonstrations"),
 }
 # On stdout, these print what users' code, workers or a log said. The others print data, which stays as it is.
-PRINT_MESSAGES = ("train", "check", "rehearse", "rlhf", "eval", "validate", "triage")
+PRINT_MESSAGES = ("train", "check", "rehearse", "rlhf", "eval", "validate", "triage", "migrate", "stacks", "explain")
 
 
 def usage() -> str:

@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from relax.cli.training import JOB_USAGE, checked_job, take_own_options
+from relax.cli.given_job import JOB_USAGE
+from relax.cli.training import checked_job, take_own_options
 from relax.config.flags import Parser
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -42,6 +43,8 @@ def rehearse(argv: list[str]) -> int:
     ):
         from relax.rehearsal import Rehearsal  # This imports torch, which --help and a bad job do not need.
 
+        if job.settings.debug_rollout_only or job.settings.debug_train_only:
+            raise UsageError("a rehearsal runs both halves of a job. Leave the --debug flags out.")
         exit_on_sigterm()
         if options.keep_files:
             _create_keep_folder(options.keep_files, job.settings)

@@ -9,7 +9,8 @@ import yaml
 
 from relax.backends.models import load_tokenizer
 from relax.cli.training import run_and_report
-from relax.config.flags import Entries, Parser, parse_settings
+from relax.config.flags import Parser, parse_settings
+from relax.config.merging import Entries
 from relax.config.pipeline import ALGORITHMS, Pipeline, read_pipeline
 from relax.config.settings import Settings
 from relax.errors import RelaxError, UsageError

@@ -186,6 +186,8 @@ def _time(run: Run) -> str:
 
 def _findings(diagnosis: Diagnosis) -> str:
     lines = [finding.line() for finding in diagnosis.findings] or ["No findings."]
+    if diagnosis.solved:
+        lines.insert(0, str(diagnosis.solved))
     if diagnosis.not_judged:
         lines.append(f"Signatures not judged: {len(diagnosis.not_judged)}. relax doctor says why.")
     return "\n".join(f"  {printable(line)}" for line in lines)

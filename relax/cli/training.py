@@ -2,41 +2,40 @@
 
 import argparse
 import contextlib
-import itertools
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from relax.algorithms.parts import TABLES
 from relax.backends.models import model_folder
+from relax.cli.given_job import JOB_USAGE, GivenJob, add_config_argument, given_job
 from relax.config.flags import Parser, parse_settings
+from relax.config.foreign import SLIME_FLAG
+from relax.config.merging import log_differences
+from relax.config.section import flag
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.importing import is_path
-from relax.preflight.checks import preflight
+from relax.preflight.checks import Refused, preflight
+from relax.preflight.disarming import CAPTURE_VARIABLE
 from relax.preflight.environment import environment_report
-from relax.preflight.script import CAPTURE_VARIABLE, is_script, read_script
-from relax.preflight.stand_ins import StandInTask, shipped_config, stand_in_task
+from relax.preflight.script import is_script
+from relax.preflight.stand_ins import StandInTask, model_is_elsewhere, shipped_config, stand_in_task
 from relax.process import use_transformers_without_torch
 from relax.record import Run
 from relax.rollout.evaluation import describe
 from relax.runtime.job import run_training
 from relax.training.plan import Plan, format_report
-from relax.training.task import NoModel
 
 logger = logging.getLogger(__name__)
 
-JOB_USAGE = "%(prog)s [CONFIG.yaml | RUN_SCRIPT.sh] [FLAGS]"
-
 
 def read_settings(argv: list[str], parser: Parser) -> Settings:
-    parser.add_argument("config", nargs="?", metavar="CONFIG.yaml", help="Settings, by their names with underscores.")
-    settings, arguments = parse_settings(argv, parser, Settings)
-    if arguments.not_needed:
-        logger.info("Not needed here, and accepted: %s", ", ".join(arguments.not_needed))
-    return settings
+    add_config_argument(parser)
+    return parse_settings(argv, parser, Settings)[0]
 
 
 def take_own_options(argv: list[str], parser: Parser) -> tuple[argparse.Namespace, list[str]]:
@@ -52,38 +51,46 @@ def take_own_options(argv: list[str], parser: Parser) -> tuple[argparse.Namespac
     return parser.parse_known_args(argv)
 
 
-def _without_replaced_data(arguments: list[str], added: list[str]) -> list[str]:
-    """Data that is named beside a script takes the place of the script's own."""
-    replaced = {word.partition("=")[0] for word in added} & {"--prompt-data", "--sft-data"}
-    kept, flag = [], ""
-    for word in arguments:
-        flag = word.partition("=")[0] if word.startswith("--") else flag
-        kept += [word] * (flag not in replaced)
-    return kept
+def _stand_ins(job: GivenJob, settings: Settings, config: Path | None, typed: set[str]) -> StandInTask | None:
+    if not config and (job.submission or settings.states_a_shape) and model_is_elsewhere(settings, typed):
+        config = shipped_config(settings, job.submission.shapes if job.submission else None)
+        return stand_in_task(settings, config, typed) if config or settings.states_a_shape else None
+    return stand_in_task(settings, config, typed) if config else None
 
 
 @contextlib.contextmanager
 def checked_job(
     words: list[str], parser: Parser, model_config: Path | None, *, elsewhere: bool = False
 ) -> Iterator[Plan]:
-    """Checks a YAML file, a run script or flags. Inside, the working directory is the job's."""
-    typed, submission = {*words, *(word.partition("=")[2] for word in words)}, None
-    if words and is_script(words[0]):
-        own = list(itertools.takewhile(lambda word: not word.startswith("--"), words[1:]))
-        submission = read_script(Path(words[0]), own)
-        # Many scripts pass no arguments on, so the flags are added here.
-        added = words[1 + len(own) :]
-        words = _without_replaced_data(submission.arguments, added) + added
-    with contextlib.chdir(submission.folder) if submission else contextlib.nullcontext():
-        settings = read_settings(words, parser)
-
-        if submission and not model_config:
-            model_config = shipped_config(settings, submission.shapes, typed)
-        stand_ins = stand_in_task(settings, model_config, typed) if model_config else None
+    """Refuses a job with all that stands in its way. Inside, the working directory is the job's."""
+    typed = {*words, *(word.partition("=")[2] for word in words)}
+    with given_job(words, parser) as job:
+        settings, obstacles = job.settings, job.translation.obstacles
+        log_differences(job.translation)
+        if settings is None:
+            raise obstacles.error()
+        if "spec" in job.translation.refused:  # The shape flags alone would pass for another architecture.
+            print(format_report([("Architecture", "not supported, so the model and the data were not checked")]))
+            raise obstacles.error()
+        for name, note in job.to_port.items():
+            if name == "custom_generate_function_path":  # It would post to slime's router, so it cannot work.
+                obstacles.add(f"{note}.", flag(name))
+            else:
+                logger.info("Note: %s.", note)
+        sys.path += map(str, job.submission.python_path if job.submission else ())
         try:
-            plan = preflight(settings, elsewhere=elsewhere, stand_ins=stand_ins)
-        except NoModel as error:
-            raise UsageError(f"{error} If it is on another machine, give its config.json as --model-config.") from None
+            stand_ins = _stand_ins(job, settings, model_config, typed)
+        except UsageError as error:
+            obstacles.add(str(error))
+            raise obstacles.error() from None
+        os.environ.update(job.translation.variables)
+        try:
+            plan = preflight(settings, elsewhere=elsewhere, stand_ins=stand_ins, obstacles=obstacles)
+        except Refused as error:
+            print(format_report(error.report), flush=True)
+            raise
+        if job.submission and (job.submission.is_verls or SLIME_FLAG in job.submission.arguments):
+            plan.report.append(("To run it", f"relax migrate {words[0]} > job.yaml, and then relax submit job.yaml"))
         yield plan
 
 

@@ -33,6 +33,10 @@ class AlgorithmSettings(Section):
     """The probability ratio is clipped below at 1 minus this."""
     eps_clip_high: PositiveFloat | None = None
     """The probability ratio is clipped above at 1 plus this. Default: --eps-clip."""
+    eps_clip_c: Annotated[float, Field(gt=1)] | None = None
+    """Dual clipping: under a negative advantage, the probability ratio is also clipped above at this."""
+    use_rollout_logprobs: bool = False
+    """Take the ratio against the engine's log-probs, instead of the trainer's at the start of the step."""
     disable_grpo_std_normalization: bool = False
     """Centre rewards in their group without dividing by its standard deviation."""
     calculate_per_token_loss: bool = False
@@ -99,6 +103,8 @@ class FamilySettings(Section):
     """ppo: the model that the critic starts from, such as a reward model. Default: --hf-checkpoint."""
     critic_lr: NonNegativeFloat | None = None
     """ppo: the critic's peak learning rate. Default: --lr."""
+    critic_lr_warmup_iters: NonNegativeInt | None = None
+    """ppo: updates over which the critic's learning rate rises. Default: the actor's warm-up."""
     num_critic_only_steps: NonNegativeInt = 0
     """ppo: only the critic learns in this many of the first steps of RL."""
     value_clip: PositiveFloat = 0.2

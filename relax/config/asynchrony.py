@@ -1,6 +1,6 @@
 """Overlap of rollout and training, and what happens when a part fails."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -17,7 +17,10 @@ class AsyncSettings(Section):
     max_staleness: NonNegativeInt = 0
     """No trained token is more than this many weight versions old. Above 0, --use-tis is on unless turned off."""
     partial_rollout: bool = False
-    """A weight update interrupts unfinished responses, which go on under the new weights. Needs staleness above 0."""
+    """A weight update interrupts unfinished responses, which go on under the new weights. Sets --max-staleness to
+    1 unless it is given."""
+    mask_offpolicy_in_partial_rollout: bool = False
+    """With --partial-rollout, train only on the tokens of the current weights. --max-staleness then stays 0."""
     over_sampling_batch_size: PositiveInt | None = None
     """Prompts to roll out for each --rollout-batch-size that are trained. Those left over wait for a later step."""
     dynamic_sampling_filter_path: Location | None = None
@@ -28,13 +31,28 @@ class AsyncSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_that_follow(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if any(values.get(name) for name in ("fully_async", "hybrid", "partial_rollout")):
+        trains_old_tokens = values.get("partial_rollout") and not values.get("mask_offpolicy_in_partial_rollout")
+        if values.get("fully_async") or values.get("hybrid") or trains_old_tokens:
             values = {"max_staleness": 1} | values
         if str(values.get("max_staleness", 0)) == "0":
-            if values.get("partial_rollout"):
-                raise ValueError("--partial-rollout trains on tokens of older weights, so --max-staleness cannot be 0.")
+            if trains_old_tokens:
+                raise ValueError(
+                    "--partial-rollout trains on tokens of older weights, so --max-staleness cannot be 0. Raise it, or "
+                    "add --mask-offpolicy-in-partial-rollout."
+                )
             return values
         return {"use_tis": True, "tis_mode": "taper"} | values if "use_tis" in cls.model_fields else values
+
+    @model_validator(mode="after")
+    def _something_is_left_unmasked(self) -> Self:
+        if self.mask_offpolicy_in_partial_rollout and not self.partial_rollout:
+            raise ValueError("--mask-offpolicy-in-partial-rollout needs --partial-rollout.")
+        if self.mask_offpolicy_in_partial_rollout and self.max_staleness:
+            raise ValueError(
+                "--mask-offpolicy-in-partial-rollout would mask whole steps of an asynchronous run, whose engines "
+                "work ahead. Leave it out, or pass --max-staleness 0."
+            )
+        return self
 
 
 class FaultSettings(Section):

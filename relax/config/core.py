@@ -131,6 +131,8 @@ class OptimizerSettings(Section):
     """How the learning rate falls to --min-lr over the run."""
     lr_warmup_iters: NonNegativeInt = 0
     """Updates over which the learning rate rises to its peak."""
+    lr_warmup_fraction: Beta | None = None
+    """The same, as a share of the run's updates."""
     min_lr: NonNegativeFloat = 0.0
     """Where a decaying learning rate ends."""
     weight_decay: NonNegativeFloat = 0.0
@@ -143,6 +145,15 @@ class OptimizerSettings(Section):
     """Adam's epsilon."""
     clip_grad: NonNegativeFloat = 1.0
     """Largest gradient norm; 0 turns clipping off."""
+
+    def warmup_updates(self, total: int) -> int:
+        return int(self.lr_warmup_fraction * total) if self.lr_warmup_fraction else self.lr_warmup_iters
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.lr_warmup_fraction and self.lr_warmup_iters:
+            raise ValueError("--lr-warmup-fraction and --lr-warmup-iters both set the warm-up. Give one of them.")
+        return self
 
 
 class EvaluationSettings(Section):
@@ -161,6 +172,8 @@ class EvaluationSettings(Section):
     """Default: greedy with one response a prompt, otherwise --rollout-temperature."""
     eval_top_p: Share | None = None
     """Default: --rollout-top-p."""
+    eval_top_k: Annotated[int, Field(ge=-1)] | None = None
+    """Default: --rollout-top-k."""
     eval_max_response_len: PositiveInt | None = None
     """Default: --rollout-max-response-len."""
     eval_pass_reward: float | None = None

@@ -54,6 +54,8 @@ class Thresholds(Section):
     """REF_POLICY_DRIFT_ASYMMETRY: KL at one position, as a multiple of that at the others."""
     slowdown: Growth = 1.5
     """THROUGHPUT_ROT: growth of a step's time."""
+    straggler_lag: Share = 0.15
+    """STRAGGLER: share of its time that a rank or an engine takes more than its peers."""
     logprob_gap_float32: PositiveFloat = 0.002
     """LOGPROB_DRIFT: mean gap between engine and trainer in float32. The largest gap may be 20 times this."""
     logprob_gap_half: PositiveFloat = 0.05

@@ -1,29 +1,24 @@
 """Settings from a command line and the YAML file that it names."""
 
 import argparse
-import contextlib
 import json
 import textwrap
 import types
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from relax.config import slime
 from relax.config.files import read_settings_file
-from relax.config.foreign import ALIASES, INSTEAD, MUST_BE_OFF, NOT_NEEDED, SLIME_DEFAULTS, SLIME_DEFAULTS_FLAG
-from relax.config.rewards import REWARD_CHOICE
-from relax.config.section import MaybePath, Section, Words, explain, flag
+from relax.config.foreign import ALIASES, ENTRYPOINT_FLAG, LACKING, NOT_NEEDED, SLIME_FLAG, TRANSLATED
+from relax.config.merging import Entries, S, accepted, add_entries, add_flags, add_unknown, validated
+from relax.config.section import MaybePath, Section, Words, flag
 from relax.config.settings import Settings
-from relax.errors import UsageError, suggestion
-from relax.masking import masked_settings
-
-S = TypeVar("S", bound=Section)
-Entries = dict[str, tuple[Any, str]]
-"""Settings from a file: the value of each, and its place."""
+from relax.config.translation import Translation
+from relax.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):
@@ -114,31 +109,78 @@ def _split_server_flags(words: Sequence[str], model: type[Section]) -> tuple[lis
     return ours, server
 
 
-def _refuse(name: str, spell: Callable[[str], str], place: str, model: type[Section]) -> NoReturn:
-    if name in INSTEAD:
-        raise UsageError(f"{place}there is no setting {spell(name)}. Use {INSTEAD[name]}.")
-    known = map(spell, [*model.model_fields, *ALIASES])
-    raise UsageError(f"{place}there is no setting {spell(name)}.{suggestion(spell(name), known)}")
+def _add_foreign_flags(parser: Parser) -> None:
+    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for name, takes_value in (NOT_NEEDED | {name: bool(kind) for name, (kind, _) in TRANSLATED.items()}).items():
+        # A script may give --wandb-key a variable that is not set.
+        optional: dict[str, Any] = {"nargs": "?"} if name == "wandb_key" else {}
+        parser.add_argument(flag(name), action="store" if takes_value else _switch(name), **optional, **hidden)
+    parser.add_argument(ENTRYPOINT_FLAG, action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(SLIME_FLAG, choices=slime.PROGRAMS, help=argparse.SUPPRESS)
 
 
-def _refuse_unless_off(name: str, value: Any, place: str) -> None:
-    allowed, why = MUST_BE_OFF.get(name, ((), ""))
-    with contextlib.suppress(TypeError, ValueError):
-        value = float(value)
-    if allowed and value not in allowed:
-        raise UsageError(f"{place}{flag(name)} {value} is not supported: {why}. Set it to {allowed[0]}.")
+def _parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Also returns the flags that the parser lacked. Each takes the words up to the next flag."""
+    extra = parser.parse_known_args(words)[1]
+    unknown = list(dict.fromkeys(word.partition("=")[0] for word in extra if word.startswith("--") and word != "--"))
+    for name in unknown:
+        parser.add_argument(name, dest=name, nargs="*", help=argparse.SUPPRESS)
+    arguments, extra = parser.parse_known_args(words)
+    if extra:
+        parser.error(f"unexpected argument {extra[0]!r}")
+    # In `--prompt-data a.csv job.yaml`, the flag has taken the settings file too.
+    for name in ("prompt_data", "sft_data", *(name for name in unknown if name[2:].replace("-", "_") not in LACKING)):
+        taken, own = getattr(arguments, name, []), int(name not in unknown)
+        if getattr(arguments, "config", "") is None and len(taken) > own and taken[-1].endswith((".yaml", ".yml")):
+            arguments.config = taken.pop()
+    return arguments, unknown
+
+
+def read_flags(
+    argv: Sequence[str],
+    parser: Parser,
+    model: type[S],
+    *,
+    base: dict[str, Any] | None = None,
+    entries: Entries | None = None,
+    job: Translation | None = None,
+) -> tuple[S | None, argparse.Namespace, Translation]:
+    """As `parse_settings`, but what is refused is only noted in the translation, and the settings do without it.
+
+    `job` is what the flags are added to, if that is another system's settings.
+    """
+    for title, fields in sections(model):
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            _add_flag(group, name, field)
+    _add_foreign_flags(parser)
+    words, server = _split_server_flags(argv, model) if "sglang_args" in model.model_fields else (list(argv), {})
+    arguments, unknown = _parse(parser, words)
+    config, job = getattr(arguments, "config", None), job or Translation()
+    job.values |= {name: value for name, value in (base or {}).items() if name not in NOT_NEEDED}
+    only_flags = not (config or entries or job.values)
+    add_entries(job, read_settings_file(Path(config)) if config else entries or {}, model)
+
+    known = {*model.model_fields, *NOT_NEEDED, *TRANSLATED}
+    flags = {name: value for name, value in vars(arguments).items() if name in known}
+    add_flags(job, flags, server)
+    for word in unknown:
+        taken = getattr(arguments, word)
+        add_unknown(job, word, taken[0] if len(taken) == 1 else taken or True, model)
+    # Only slime has this flag, so its script stays slime's when it is made to submit our entrypoint.
+    is_slimes = arguments.slime_defaults and flags.keys() & {"actor_num_nodes", "actor_num_gpus_per_node"}
+    slime.translate(job, arguments.slime_program or (slime.PROGRAMS[0] if is_slimes else None))
+    if arguments.slime_defaults and job.origins.get("algorithm") is None:
+        job.derive("apply_chat_template", False, "the default of relax.entrypoints.train")
+    if only_flags and _has_gpus(job.values.get("resource")):
+        for name, backend in (("train_backend", "megatron"), ("rollout_backend", "sglang")):
+            job.derive(name, backend, "the default of a command line with GPUs")
+    return validated(job, model), arguments, job
 
 
 def _has_gpus(resource: Any) -> bool:
     roles = resource.values() if isinstance(resource, dict) else ()
     return any(isinstance(role, list) and len(role) == 2 and role[1] for role in roles)
-
-
-def _take_config_from_paths(arguments: argparse.Namespace) -> None:
-    """In `--prompt-data a.csv job.yaml`, the flag has taken the settings file too."""
-    for paths in (getattr(arguments, name, []) for name in ("prompt_data", "sft_data")):
-        if getattr(arguments, "config", "") is None and len(paths) > 1 and paths[-1].endswith((".yaml", ".yml")):
-            arguments.config = paths.pop()
 
 
 def parse_settings(
@@ -152,80 +194,18 @@ def parse_settings(
     """Adds the flags of `model` to `parser`, and returns the settings and the parser's own arguments.
 
     If the parser has an argument named `config`, it is a YAML file. Flags override that file, which overrides
-    `base`. `entries` take the file's place. The namespace's `not_needed` lists the flags that were accepted and have
-    no effect.
+    `base`. `entries` take the file's place.
     """
-    for title, fields in sections(model):
-        group = parser.add_argument_group(title)
-        for name, field in fields.items():
-            _add_flag(group, name, field)
-    for name, takes_value in NOT_NEEDED.items():
-        action = "store" if takes_value else _switch(name)
-        parser.add_argument(flag(name), action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-    parser.add_argument(SLIME_DEFAULTS_FLAG, action="store_true", help=argparse.SUPPRESS)
-    words, server = _split_server_flags(argv, model) if "sglang_args" in model.model_fields else (list(argv), {})
-    arguments, extra = parser.parse_known_args(words)
-    for word in extra:
-        if word.startswith("--"):
-            name = word[2:].partition("=")[0]
-            if "_" in name and name in model.model_fields:
-                raise UsageError(f"there is no flag --{name}. Did you mean {flag(name)}?")
-            _refuse(name.replace("-", "_"), flag, "", model)
-    if extra:
-        parser.error(f"unexpected argument {extra[0]!r}")
-
-    _take_config_from_paths(arguments)
-    config = getattr(arguments, "config", None)
-    flags = {name: value for name, value in vars(arguments).items() if name in model.model_fields}
-    values: dict[str, Any] = dict(SLIME_DEFAULTS) if arguments.slime_defaults else {}
-    values |= {name: value for name, value in (base or {}).items() if name not in NOT_NEEDED}
-    if not (config or base or entries) and _has_gpus(flags.get("resource")):
-        values |= {"train_backend": "megatron", "rollout_backend": "sglang"}
-    entries = read_settings_file(Path(config)) if config else entries or {}
-    for name in MUST_BE_OFF.keys() & vars(arguments):
-        _refuse_unless_off(name, getattr(arguments, name), "")
-        entries = {key: entry for key, entry in entries.items() if key != name}
-    arguments.not_needed = [flag(name) for name in NOT_NEEDED if name in arguments or name in entries]
-    return _merged(model, values, entries, flags, server), arguments
+    settings, arguments, job = read_flags(argv, parser, model, base=base, entries=entries)
+    return accepted(settings, job), arguments
 
 
 def settings_from(keywords: dict[str, Any], config: Path | None) -> Settings:
     """The keywords are what flags are to a command line, and take the names of the YAML file."""
-    flags, _, server = _sorted({name: (value, "relax.train") for name, value in keywords.items()}, Settings)
-    return _merged(Settings, {}, read_settings_file(config) if config else {}, flags, server)
-
-
-def _sorted(entries: Entries, model: type[Section]) -> tuple[dict[str, Any], dict[str, str], dict[str, list[str]]]:
-    """The settings of `model` among the entries, their places, and the flags of the SGLang server."""
-    values, places, server = {}, {}, {}
-    for key, (value, place) in entries.items():
-        name = ALIASES.get(key, key)
-        if name in model.model_fields:
-            values[name], places[name] = value, f"{place}: {key}"
-        elif name in NOT_NEEDED or name in Settings.model_fields:
-            _refuse_unless_off(name, value, f"{place}: ")
-        elif not name.startswith("sglang_"):
-            _refuse(name, str, f"{place}: ", Settings)
-        elif value is not False:
-            words = [] if value is True else [str(item) for item in (value if isinstance(value, list) else [value])]
-            server[name.removeprefix("sglang_").replace("_", "-")] = words
-    return values, places, server
-
-
-def _merged(
-    model: type[S], base: dict[str, Any], entries: Entries, flags: dict[str, Any], server: dict[str, list[str]]
-) -> S:
-    values, places, of_the_file = _sorted(entries, model)
-    values, server = base | values, of_the_file | server
-    if flags.keys() & {"rm_type", "custom_rm_path", "rm_weights"}:
-        values = {name: value for name, value in values.items() if name not in REWARD_CHOICE}
-    if "num_rollout" in flags:
-        values.pop("num_epoch", None)
-    values |= flags
-    if server and "sglang_args" in model.model_fields:
-        values["sglang_args"] = values.get("sglang_args", {}) | server
-    masked_settings(values)  # Before any message can quote them.
-    try:
-        return model(**values)
-    except ValidationError as error:
-        raise UsageError(explain(error, {name: places[name] for name in places.keys() - flags.keys()})) from None
+    job, given = Translation(), Translation()
+    add_entries(job, read_settings_file(config) if config else {}, Settings)
+    given.obstacles = job.obstacles
+    add_entries(given, {name: (value, "relax.train") for name, value in keywords.items()}, Settings)
+    add_flags(job, given.values, given.values.pop("sglang_args", {}))
+    slime.translate(job, None)
+    return accepted(validated(job, Settings), job)

@@ -21,6 +21,8 @@ class MediaSettings(Section):
     """Most frames taken from a video. Those of a longer one are spread over all of it."""
     video_max_token_num: PositiveInt = 256
     """Most tokens for a frame, each of 32 x 32 pixels. A larger frame is scaled down."""
+    video_min_token_num: PositiveInt = 1
+    """Fewest tokens for a frame. A smaller frame is scaled up, as far as --video-max-token-num allows."""
     use_audio_in_video: bool = False
     """Give the model a video's own sound, in time with its frames."""
     audio_sample_rate: int | None = Field(default=None, ge=1000)

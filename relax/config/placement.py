@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from relax.config.section import Section
 
@@ -21,7 +21,15 @@ class PlacementSettings(Section):
     colocate: bool = False
     """The trainer and the engines share their GPUs, and offload in turn."""
     rollout_num_gpus_per_engine: PositiveInt = 1
-    """GPUs of one engine: its tensor-parallel size."""
+    """GPUs of one engine: its tensor-parallel size. An engine larger than a node takes a whole number of nodes."""
+    gpus_per_node: PositiveInt | None = None
+    """GPUs of one node, for an engine that spans several. Default: as many as the cluster's largest node has, which
+    `relax check` takes to be 8."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """The memory of one GPU as it is sold, such as 80. A job that cannot fit is refused. Default: that of this
+    machine's GPUs, if it has any."""
+    skip_memory_check: bool = False
+    """Go on with a job that is estimated not to fit the GPUs' memory."""
     weight_sync: Literal["auto", "shared", "collective", "disk"] = "auto"
     """How weights reach the engines. auto shares memory where it can, and otherwise broadcasts."""
     weight_sync_bucket_mb: PositiveInt = 256

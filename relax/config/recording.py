@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, field_validator
 
 from relax.config.section import Section
 
@@ -12,6 +12,10 @@ class RecordingSettings(Section):
 
     record_samples: NonNegativeInt | Literal["all"] = 2
     """How many of each step's best, of its worst and of its other samples to record; or all."""
+    keep_bad_steps: NonNegativeInt = 3
+    """How many steps whose gradient spiked or was not finite to keep for `relax explain`. The worst are kept."""
+    bad_steps_max_gb: PositiveFloat = 20.0
+    """The most disk space for those. If a step's weights do not fit, only its batch is kept."""
     print_metrics: bool = False
     """Also print every metric to stdout, as JSON lines."""
     use_tensorboard: bool = False

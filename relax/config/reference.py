@@ -6,7 +6,7 @@ import re
 from pydantic.fields import FieldInfo
 
 from relax.config.flags import choices, sections
-from relax.config.foreign import INSTEAD, MUST_BE_OFF, NOT_NEEDED
+from relax.config.foreign import ALIASES, INSTEAD, LACKING, MUST_BE_OFF, NOT_NEEDED, TRANSLATED
 from relax.config.section import flag
 from relax.config.settings import Settings
 
@@ -37,13 +37,16 @@ def reference() -> str:
     for title, fields in sections(Settings):
         rows = "\n".join(_row(name, field) for name, field in fields.items())
         parts.append(f"## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|\n{rows}")
+    said_otherwise = {name: flag(ours) for name, ours in ALIASES.items()} | {n: t[1] for n, t in TRANSLATED.items()}
     parts += [
         "## Flags of other systems",
         _prose(
             f"Accepted, with no effect: {', '.join(flag(name) for name in sorted(NOT_NEEDED.keys() - MUST_BE_OFF))}."
         ),
         _prose(f"Accepted only when they are off: {', '.join(map(flag, MUST_BE_OFF))}."),
-        "Any other flag that Relax lacks is refused by name.",
+        "| Accepted | As |\n|---|---|\n" + "\n".join(_prose_row(name, use) for name, use in said_otherwise.items()),
+        _prose(f"Refused, since they would change the result: {', '.join(map(flag, LACKING))}."),
+        "So is any other flag that Relax lacks.",
         "| Instead of | Use |\n|---|---|\n" + "\n".join(_prose_row(name, use) for name, use in INSTEAD.items()),
     ]
     return "\n\n".join(parts) + "\n"

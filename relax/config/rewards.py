@@ -22,7 +22,7 @@ from relax.errors import suggestion
 REWARD_CHOICE = ("rm_type", "custom_rm_path", "rm_weights", "eval_rm_type")
 """The settings that make up "the reward". One chosen on the command line replaces all of these in the YAML file."""
 
-LABEL_REWARDS = ("exact", "f1", "math", "dapo", "deepscaler", "choice", "code")
+LABEL_REWARDS = ("exact", "f1", "math", "dapo", "deepscaler", "openr1mm", "choice", "code")
 RULE_REWARDS = (*LABEL_REWARDS, "format")
 MODEL_REWARDS = ("genrm", "dapo-genrm", "reward_model")
 BUILT_IN_REWARDS = (*RULE_REWARDS, "remote_rm", *MODEL_REWARDS, "environment")
@@ -38,8 +38,8 @@ class RewardSettings(JudgeSettings, SandboxSettings):
     """Rewards"""
 
     rm_type: str | None = None
-    """A built-in reward: exact, f1, math, dapo, deepscaler, choice, code, format, remote_rm, genrm, dapo-genrm,
-    reward_model or environment. A row's metadata.rm_type wins."""
+    """A built-in reward: exact, f1, math, dapo, deepscaler, openr1mm, choice, code, format, remote_rm, genrm,
+    dapo-genrm, reward_model or environment. A row's metadata.rm_type wins."""
     custom_rm_path: Location | None = None
     """Your own reward, as package.module.function or file.py:function. It is used instead of --rm-type."""
     rm_weights: dict[str, float] = {}

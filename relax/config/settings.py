@@ -15,6 +15,7 @@ from relax.config.core import (
     SizeSettings,
 )
 from relax.config.data import DataSettings
+from relax.config.debugging import DebugSettings
 from relax.config.doctor import DoctorSettings
 from relax.config.episodes import EpisodeSettings
 from relax.config.megatron import MegatronSettings
@@ -30,6 +31,7 @@ from relax.errors import UsageError
 # Turns off the KL, entropy and importance terms, and the user's replacements for the algorithm's parts.
 _PLAIN_LOSS: dict[str, Any] = {
     **{"use_kl_loss": False, "kl_coef": 0.0, "kl_target": None, "entropy_coef": 0.0, "use_tis": False},
+    "use_rollout_logprobs": False,
     **dict.fromkeys(("advantage_fn", "policy_loss", "sample_strategy", "loss_aggregation")),
 }
 
@@ -53,6 +55,7 @@ class Settings(
     FaultSettings,
     RecordingSettings,
     DoctorSettings,
+    DebugSettings,
     MegatronSettings,
     SGLangSettings,
 ):
@@ -63,7 +66,14 @@ class Settings(
     def _defaults_of_the_algorithm(cls, values: dict[str, Any]) -> dict[str, Any]:
         name = str(values.get("algorithm", "grpo"))
         name = OTHER_NAMES.get(name, name)
-        return {**find_algorithm(name).defaults, **values, "algorithm": name}
+        corrected = {"use_tis": False} if values.get("use_rollout_logprobs") else {}
+        return {**find_algorithm(name).defaults, **corrected, **values, "algorithm": name}
+
+    @model_validator(mode="after")
+    def _one_correction(self) -> Self:
+        if self.use_rollout_logprobs and self.use_tis:
+            raise ValueError("--use-tis and --use-rollout-logprobs would each correct for the engine. Give one.")
+        return self
 
     @model_validator(mode="after")
     def _entries_are_valid(self) -> Self:
@@ -121,6 +131,11 @@ class Settings(
         return find_algorithm(self.algorithm)
 
     @property
+    def samples_responses(self) -> bool:
+        """Whether the run has engines and rewards."""
+        return self.algorithm_spec.use_rollout and not self.debug_train_only
+
+    @property
     def needs_reference(self) -> bool:
         return self.has_kl_term or self.algorithm_spec.use_reference
 
@@ -162,7 +177,7 @@ class Settings(
     def served_roles(self) -> list[str]:
         """The models that score responses, and that the run itself must start."""
         roles = {"genrm": self.genrm_model_path and not self.genrm_url, "reward_model": self.reward_model}
-        return [role for role, wanted in roles.items() if wanted and self.algorithm_spec.use_rollout]
+        return [role for role, wanted in roles.items() if wanted and self.samples_responses]
 
     @property
     def models(self) -> dict[str, str]:
@@ -196,8 +211,10 @@ class Settings(
 
     def for_critic(self) -> Self:
         """The critic is a score head that is trained on the value loss, at its own learning rate."""
-        lr = self.lr if self.critic_lr is None else self.critic_lr
-        return self.for_score_head(self.critic_load or self.hf_checkpoint).replace(policy_loss="value", lr=lr)
+        own: dict[str, Any] = {"lr": self.lr if self.critic_lr is None else self.critic_lr}
+        if self.critic_lr_warmup_iters is not None:
+            own |= {"lr_warmup_iters": self.critic_lr_warmup_iters, "lr_warmup_fraction": None}
+        return self.for_score_head(self.critic_load or self.hf_checkpoint).replace(policy_loss="value", **own)
 
     def for_judge(self) -> "Settings":
         """Those of the judge's engine."""

@@ -98,6 +98,7 @@ class HeldOutSet(Entry):
         "n_samples": "n_samples_per_eval_prompt",
         "temperature": "eval_temperature",
         "top_p": "eval_top_p",
+        "top_k": "eval_top_k",
         "max_response_len": "eval_max_response_len",
         "max_prompt_len": "rollout_max_prompt_len",
     }

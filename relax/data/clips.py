@@ -125,9 +125,12 @@ def frame_times(seconds: float, settings: MediaSettings, form: ClipFormat) -> tu
     return min(most, math.ceil(seconds / interval - 1e-6)), interval
 
 
-def frame_size(height: float, width: float, most_tokens: int, side: int) -> tuple[int, int]:
-    """The nearest size in whole tokens, or the largest of that shape within the limit."""
+def frame_size(height: float, width: float, most_tokens: int, side: int, fewest_tokens: int = 1) -> tuple[int, int]:
+    """The nearest size in whole tokens, or the nearest of that shape within the limits."""
     rows, columns = (max(1, round(length / side)) for length in (height, width))
+    if rows * columns < fewest_tokens:
+        scale = math.sqrt(fewest_tokens / (height * width))
+        rows, columns = (math.ceil(length * scale - 1e-6) for length in (height, width))
     if rows * columns > most_tokens:
         scale = math.sqrt(most_tokens / (height * width))
         rows, columns = (min(most_tokens, max(1, int(length * scale + 1e-6))) for length in (height, width))
@@ -150,7 +153,9 @@ def read_video(file: IO[bytes], settings: MediaSettings, form: ClipFormat) -> Vi
             pixels, stretch = _upright(frame, to_rgb, float(stream.sample_aspect_ratio or 1))
             if not frames:
                 shown = pixels.shape[0] * stretch[0], pixels.shape[1] * stretch[1]
-                height, width = frame_size(*shown, settings.video_max_token_num, form.token_side)
+                height, width = frame_size(
+                    *shown, settings.video_max_token_num, form.token_side, settings.video_min_token_num
+                )
             frames.append(np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)))
     sound = _sound(file, settings, form, timeline.start * base) if settings.use_audio_in_video else None
     return Video(np.stack(frames), interval, sound)

@@ -9,8 +9,9 @@ import numpy as np
 
 from relax.config.doctor import Thresholds, read_thresholds
 from relax.doctor.detectors.learning_signal import unmoved_reward
-from relax.doctor.findings import RANK, Diagnosis, Finding
+from relax.doctor.findings import RANK, SIDE_EFFECTS, Diagnosis, Finding, Solved
 from relax.doctor.history import POSITIONAL, CannotJudge, History, NotApplicable
+from relax.doctor.progress import Progress
 from relax.doctor.series import Values
 from relax.doctor.signatures import SIGNATURES
 from relax.errors import UsageError
@@ -18,6 +19,8 @@ from relax.record import Run
 
 SAMPLES_SHOWN = 3
 STEPS_SEARCHED = 50
+# With one of these, a high reward does not show that the task is solved.
+FALSE_SUCCESS = ("REWARD_HACK_LENGTH", "FORMAT_GAMING", "HELDOUT_DIVERGENCE", "SOURCE_REGRESSION")
 EVERY_STEP = ("reward_mean", "reward_std", "entropy_mean", "kl_mean", "adv_std", "grad_norm", "completion_len_mean")
 
 
@@ -61,7 +64,19 @@ def examine(history: History) -> Diagnosis:
         judged += 1
         if finding:
             findings.append(replace(finding, signature_id=name, suggested_actions=list(signature.remedies)))
-    return Diagnosis(ranked(findings), not_judged, unmoved_reward=unmoved_reward(history), judged=judged)
+    findings, solved = _in_light_of(history.progress, ranked(findings))
+    return Diagnosis(findings, not_judged, unmoved_reward=unmoved_reward(history), judged=judged, solved=solved)
+
+
+def _in_light_of(progress: Progress, findings: list[Finding]) -> tuple[list[Finding], Solved | None]:
+    """Drops the side effects of a solved task, or says why a high reward does not excuse them."""
+    if progress.solved and not any(f.signature_id in FALSE_SUCCESS and f.severity != "info" for f in findings):
+        return [finding for finding in findings if not finding.is_side_effect], progress.solved
+    first = next((finding for finding in findings if finding.signature_id in SIDE_EFFECTS), None)
+    if first and progress.doubt:
+        doubted = replace(first, explanation=f"{first.explanation} The mean reward is high, but {progress.doubt}.")
+        findings = [doubted if finding is first else finding for finding in findings]
+    return findings, None
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

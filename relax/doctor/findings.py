@@ -9,6 +9,12 @@ from relax.record.text import one_line
 
 Severity: TypeAlias = Literal["info", "warning", "critical"]
 RANK: dict[Severity, int] = {"info": 0, "warning": 1, "critical": 2}
+# Signatures that learning itself brings about. They are `info` while the run learns.
+SIDE_EFFECTS = {
+    *("ENTROPY_COLLAPSE", "DEGENERATE_GROUPS", "ADV_COLLAPSE", "REWARD_STD_DEATH"),
+    *("KL_BLOWUP", "REF_POLICY_DRIFT_ASYMMETRY", "GRAD_PATHOLOGY"),
+}
+STEPS_BEFORE_NOTICE = 25
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,10 @@ class Finding:
         """The data sources that it names, the clearest case first."""
         return [each.metric.removeprefix(REWARD) for each in self.evidence if each.metric.startswith(REWARD)]
 
+    @property
+    def is_side_effect(self) -> bool:
+        return self.severity == "info" and self.signature_id in SIDE_EFFECTS
+
     def to_json(self) -> dict[str, Any]:
         return {"signature_id": self.signature_id} | strict(asdict(self))
 
@@ -53,6 +63,33 @@ class Finding:
         """One line for a job's log. It says "steps", since people find progress lines by "step" and a number."""
         span = f"steps {self.first_step} to {self.last_step}"
         return f"{self.severity} {self.signature_id} ({span}): {one_line(self.explanation, 1000)}"
+
+
+@dataclass(frozen=True)
+class Solved:
+    """The mean reward has stood at the top of its range from `step` on, and nothing contradicts it."""
+
+    step: int
+    last_step: int
+    scores: str
+    """The training and held-out rewards, in words."""
+
+    @property
+    def long_ago(self) -> bool:
+        """Whether it is worth telling before the run ends."""
+        return self.last_step - self.step >= STEPS_BEFORE_NOTICE
+
+    def details(self) -> str:
+        after = self.last_step - self.step
+        share = after / max(self.last_step, 1)
+        return f"{share:.0%} of the run ({after:,} of {self.last_step:,} steps) came after that. {self.scores}"
+
+    def __str__(self) -> str:
+        return f"The task was solved at step {self.step:,}. {self.details()}"
+
+    def line(self) -> str:
+        """For a job's log, where people find progress lines by "step" and a number."""
+        return f"Doctor: the task was solved in {self.step:,} steps. {self.details()}"
 
 
 @dataclass(frozen=True)
@@ -67,6 +104,8 @@ class Diagnosis:
     """A sentence with the figures, if the mean reward has not risen by more than its noise."""
     judged: int = 0
     """The number of signatures that were judged. One that does not apply to the run is not in `not_judged` either."""
+    solved: Solved | None = None
+    """If it is set, `findings` lacks what follows from it, such as low entropy and groups with equal rewards."""
 
     @property
     def critical(self) -> bool:
@@ -74,12 +113,16 @@ class Diagnosis:
 
 
 class FindingFilter:
-    """Reports each signature once, and again only if its severity rises or it names another source."""
+    """Reports each signature once, and again only if its severity rises or it names another source.
+
+    It leaves out the side effects of learning, which ask nothing of someone who follows a run.
+    """
 
     def __init__(self) -> None:
         self._worst: dict[tuple[str, str], int] = {}
 
     def unreported(self, findings: list[Finding]) -> list[Finding]:
+        findings = [f for f in findings if not f.is_side_effect]
         news = [f for f in findings if any(RANK[f.severity] > self._worst.get(key, -1) for key in _keys(f))]
         self._worst |= {key: RANK[f.severity] for f in news for key in _keys(f)}
         return news

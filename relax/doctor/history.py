@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relax.config.doctor import Thresholds
+from relax.doctor.progress import Progress, judge_progress
 from relax.doctor.series import Series, Values
 
 POSITIONAL = "kl_positional"
-# How far, as a share of its range, a noisy reward may fall short of solved. Without a cap, noise could count as solved.
-MAX_NOISE_SLACK = 0.1
 
 
 class CannotJudge(Exception):
@@ -23,17 +21,6 @@ class CannotJudge(Exception):
 
 class NotApplicable(Exception):
     """The signature is about a kind of run that this is not, so it counts as neither judged nor not judged."""
-
-
-@dataclass(frozen=True)
-class Progress:
-    """The reward's range (`span`), and its progress as a share of that range."""
-
-    span: float
-    gain: float
-    """The gain since the start of the run."""
-    benign: str | None
-    """Set when the task is solved or being solved, which explains much that would otherwise be alarming."""
 
 
 class History:
@@ -94,20 +81,4 @@ class History:
 
     @cached_property
     def progress(self) -> Progress:
-        reward = self.optional("reward_mean", least=2)
-        if reward is None:
-            return Progress(1.0, 0.0, None)
-        lows, highs = (self.optional(name, least=2) or reward for name in ("reward_min", "reward_max"))
-        low, high = float(lows.values.min()), float(highs.values.max())
-        max_reward = self.number("eval_pass_reward") or 1.0
-        if low >= 0 and high <= max_reward:  # A run stuck on partial credit has solved nothing.
-            low, high = 0.0, max_reward
-        span = high - low or 1.0
-        now = float(reward.mean[-1])
-        gain = (now - min(reward.baseline, float(reward.values[0]))) / span
-        slack = min(reward.margin / 2, MAX_NOISE_SLACK * span)
-        if now - low + slack >= self.limits.solved * span and gain >= self.limits.progress / 2:
-            return Progress(span, gain, "the task is solved")
-        lately = now - float(reward.mean[max(len(reward) - 1 - 2 * reward.window, 0)])
-        learning = lately >= max(self.limits.progress * span, reward.margin)
-        return Progress(span, gain, "the reward is still rising" if learning else None)
+        return judge_progress(self)

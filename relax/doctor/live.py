@@ -11,7 +11,7 @@ from typing import Any
 
 from relax.config.doctor import Thresholds
 from relax.doctor.diagnosis import examine, ranked, resolve_thresholds
-from relax.doctor.findings import Finding, FindingFilter
+from relax.doctor.findings import Finding, FindingFilter, Solved
 from relax.doctor.history import POSITIONAL, History
 
 logger = logging.getLogger(__name__)
@@ -39,10 +39,11 @@ class LiveDoctor:
         self._step = self._resumed_after = 0
         self._rows = self._rows_waiting = 0
         self._seconds_waiting = 0.0
-        self._warned = False
+        self._warned = self._told_solved = False
         self._unmoved_reward: str | None = None
         self.findings: list[Finding] = []
         """What holds as of the last examination, worst first."""
+        self.solved: Solved | None = None
         self.halt: Finding | None = None
         """The confident critical finding at which the run should stop, if halting is on."""
 
@@ -75,6 +76,9 @@ class LiveDoctor:
             self._guarded(self._examine)
         if self._may_halt and self.halt is None:
             self.halt = next(filter(self._warrants_halt, self.findings), None)
+        if self.solved and self.solved.long_ago and not self._told_solved:
+            self._told_solved = True
+            logger.info("%s", self.solved.line())
         return self._finding_filter.unreported(self.findings)
 
     def summary(self) -> str:
@@ -82,9 +86,12 @@ class LiveDoctor:
         if self._rows_waiting:
             self._guarded(self._examine)
         serious = [finding for finding in self.findings if finding.severity != "info"]
+        solved = [self.solved.line()] if self.solved else []
         if serious:
             lines = [f"  {finding.line()}\n    Try: {finding.suggested_actions[0]}" for finding in serious]
-            return "\n".join(["Doctor's findings, worst first:", *lines])
+            return "\n".join([*solved, "Doctor's findings, worst first:", *lines])
+        if solved:
+            return f"{solved[0]} Nothing looks wrong."
         if max((len(steps) for steps, _ in self._columns.values()), default=0) < self._limits.min_steps:
             return f"Doctor: no trend can be judged in fewer than {self._limits.min_steps} steps."
         return f"Doctor: no warning. {self._unmoved_reward}" if self._unmoved_reward else "Doctor: nothing looks wrong."
@@ -130,7 +137,7 @@ class LiveDoctor:
     def _examine(self) -> None:
         self._rows_waiting, self._seconds_waiting = 0, 0.0
         diagnosis = examine(History(self._columns, self._settings, self._limits))
-        findings, self._unmoved_reward = diagnosis.findings, diagnosis.unmoved_reward
+        findings, self._unmoved_reward, self.solved = diagnosis.findings, diagnosis.unmoved_reward, diagnosis.solved
         # If an onset now lies in the downsampled values, keep the earlier estimate, which was more precise.
         earlier = {finding.signature_id: finding for finding in self.findings}
         for i, finding in enumerate(findings):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from relax.doctor.detectors import learning_signal, optimisation, policy, responses, sources, system
+from relax.doctor.detectors import learning_signal, optimisation, policy, responses, sources, stragglers, system
 from relax.doctor.findings import Finding
 from relax.doctor.history import History
 from relax.record.layout import Row
@@ -76,14 +76,15 @@ SIGNATURES: dict[str, Signature] = {
     "LOGPROB_DRIFT": Signature(
         system.logprob_drift,
         (
-            "See whether new weights reach the engines: try --weight-sync disk.",
-            "Rule out rounding with a few steps at --dtype float32.",
-            "For a mixture of experts, turn on --use-rollout-routing-replay.",
+            "Run `relax explain RUN --gap`, which finds the cause by experiment on the recorded tokens.",
+            "If the engines' weights are stale or damaged, try --weight-sync disk.",
+            "If the experts are routed differently, turn on --use-rollout-routing-replay.",
         ),
     ),
     "GRAD_PATHOLOGY": Signature(
         optimisation.grad_pathology,
         (
+            "For a spike or a NaN, run `relax explain RUN --step N`, which finds the samples and the term behind it.",
             "Lower --lr; or, if the weights do not change, check that it and --min-lr are above 0.",
             "Keep --clip-grad on, and look for extreme rewards in the steps named.",
             "If values overflow, try --dtype float32.",
@@ -188,10 +189,18 @@ SIGNATURES: dict[str, Signature] = {
         ("Look for a fixed opening or ending in the responses, with `relax samples`.", _ANCHOR),
         _reward,
     ),
+    "STRAGGLER": Signature(
+        stragglers.straggler,
+        (
+            "While the run is live, `relax stacks RUN` shows its node, its process id and the code that it is in.",
+            "On that node, look for a throttled or shared GPU, for other jobs, and for slow storage.",
+            "If the hardware is at fault, take the node out of the cluster, and resume.",
+        ),
+    ),
     "THROUGHPUT_ROT": Signature(
         system.throughput_rot,
         (
-            "See in `relax report` which part of a step grew.",
+            "See in `relax report` which part of a step grew, and with `relax stacks RUN` where a live run is.",
             "If it is generation, lower --rollout-max-response-len or give the engines more of --resource.",
             "If it is everything, look for swapping, or for other jobs on the machines.",
         ),

@@ -19,6 +19,7 @@ LENGTH, TIME = "completion_len_mean", "generation_time_s"
 FROZEN = None
 SOURCES = {"sums": 0.75, "word problems": 0.25}
 MINOR_SOURCE = sources.REWARD + "word problems"
+RANK_LAG, SLOW_RANK = "slowest_rank_lag", 5
 
 # For each fault, the value that each metric moves to after the onset, or FROZEN for one that stops improving.
 FAULTS: dict[str, dict[str, float | None]] = {
@@ -40,6 +41,7 @@ FAULTS: dict[str, dict[str, float | None]] = {
     "DEGENERATE_GROUPS": {"zero_variance_group_frac": 0.85, "adv_std": 0.4, COMPONENTS[0]: FROZEN, HELDOUT: FROZEN},
     "ADV_COLLAPSE": {"adv_std": 0.01},
     "REF_POLICY_DRIFT_ASYMMETRY": {"kl_opening": 0.8},
+    "STRAGGLER": {RANK_LAG: 0.35, "optimization_time_s": 3.0},
     "THROUGHPUT_ROT": {TIME: 16.0},
 }
 
@@ -54,6 +56,8 @@ def synthesize(run_dir: Path, fault: str | None = None, *, steps: int = 300, ons
     reached = np.clip((np.arange(steps) - start + 1) / max((steps - start) / 2, 1), 0, 1)
     if fault == "SOURCE_REGRESSION":
         curves[MINOR_SOURCE] = 0.3 + 0.5 * curves[COMPONENTS[0]]
+    if fault == "STRAGGLER":
+        curves[RANK_LAG] = np.full(steps, 0.01)
     for name, target in (FAULTS[fault] if fault else {}).items():
         held = curves[name][start]
         curves[name][start:] = (held + reached * (0 if target is None else target - held))[start:]
@@ -125,6 +129,8 @@ def _with_noise(curves: Curves, random: np.random.Generator) -> Curves:
         run[sources.REWARD + "sums"] = (reward - SOURCES["word problems"] * run[MINOR_SOURCE]) / SOURCES["sums"]
         for name, share in SOURCES.items():
             run |= {sources.SHARE + name: np.full(steps, share), sources.LENGTH + name: run[LENGTH]}
+    if RANK_LAG in run:
+        run["slowest_rank"] = np.where(curves[RANK_LAG] > 0.02, SLOW_RANK, random.integers(0, 8, steps))
     return run | {
         "timestamp": time.time() - seconds.sum() + seconds.cumsum(),
         "reward_mean": reward,

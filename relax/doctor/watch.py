@@ -31,6 +31,10 @@ class Watcher:
         self.status = "running"
         self._thresholds = thresholds
 
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("running", "unknown")
+
     def follow(self, interval: float) -> Iterator[list[Finding]]:
         """Yields the new findings after each poll, until the run ends."""
         tail, news, first = self.run.tail(), FindingFilter(), True
@@ -48,7 +52,7 @@ class Watcher:
                 news.keep_only(self.diagnosis.findings)
             spent = time.monotonic() - began
             yield news.unreported(self.diagnosis.findings)
-            if self.status not in ("running", "unknown"):
+            if self.ended:
                 return
             time.sleep(max(interval, 5 * spent))
 

@@ -3,7 +3,7 @@
 import sys
 
 from relax.cli.main import main
-from relax.config.foreign import SLIME_DEFAULTS_FLAG
+from relax.config.foreign import ENTRYPOINT_FLAG
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:], SLIME_DEFAULTS_FLAG]))
+    sys.exit(main(["train", *sys.argv[1:], ENTRYPOINT_FLAG]))

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import secrets
+import shlex
 from pathlib import Path
 
 import relax
@@ -32,6 +33,7 @@ class Leftover:
 
 
 def is_sweep(job: JobState) -> bool:
+    """Whether it is one of our own short jobs, which clean up or gather stacks."""
     return MODE_KEY in job.metadata
 
 
@@ -43,33 +45,38 @@ def _ended_since_last_sweep(jobs: list[JobState]) -> list[str]:
     ]
 
 
+def run_own_job(cluster: Cluster, name: str, command: list[str], mode: str, prefix: str, seconds: float = 0) -> str:
+    """Runs one of our modules on the cluster, and returns the rest of the line that it prints after `prefix`."""
+    job_id = f"relax-{name}-{secrets.token_hex(4)}"
+    # The cluster may have another version of Relax, or none.
+    runtime_env: dict[str, object] = {"py_modules": [str(Path(relax.__file__).parent)], "excludes": ["__pycache__"]}
+    if cluster.is_local:
+        runtime_env["env_vars"] = {"PATH": processes.path_with_our_python("${PATH}")}
+    cluster.submit(job_id, shlex.join(["python3", "-P", "-m", *command]), runtime_env, {MODE_KEY: mode})
+    try:
+        cluster.wait(job_id, TIMEOUT_SECONDS + seconds)
+    finally:
+        own = cluster.stop(job_id)
+    lines = b"".join(raw_log(cluster, job_id, follow=False)).decode(errors="replace").split("\n")
+    result = next((line for line in lines if line.startswith(prefix)), None)
+    if result is None:
+        raise RelaxError(f"{name} did not finish ({own.status}): {own.message} See `relax logs {job_id}`.")
+    # Earlier ones would fill the list of jobs. Recent ones stay, since their callers may still be reading them.
+    for job in cluster.jobs() if mode == "remove" else []:
+        if is_sweep(job) and job.ended and job.finished < own.started - 60:
+            with contextlib.suppress(RelaxError):
+                cluster.delete(job.id)
+    return result.removeprefix(prefix)
+
+
 def clean(cluster: Cluster, *, dry_run: bool = False) -> list[Leftover]:
     """Removes what our ended jobs left, or with `dry_run` only lists it."""
     jobs = cluster.jobs()
     if not any(job.driver_id and not is_sweep(job) for job in jobs):
         return []
     mode = "list" if dry_run else "remove"
-    job_id = f"relax-cleanup-{secrets.token_hex(4)}"
-    # The cluster may have another version of Relax, or none.
-    runtime_env: dict[str, object] = {"py_modules": [str(Path(relax.__file__).parent)], "excludes": ["__pycache__"]}
-    if cluster.is_local:
-        runtime_env["env_vars"] = {"PATH": processes.path_with_our_python("${PATH}")}
-    command = ["python3", "-P", "-m", "relax.jobs.sweep", mode, *_ended_since_last_sweep(jobs)[-1000:]]
-    cluster.submit(job_id, " ".join(command), runtime_env, {MODE_KEY: mode})
-    try:
-        cluster.wait(job_id, TIMEOUT_SECONDS)
-    finally:
-        sweep = cluster.stop(job_id)
-    lines = b"".join(raw_log(cluster, job_id, follow=False)).decode(errors="replace").splitlines()
-    result = next((line for line in lines if line.startswith(RESULT_PREFIX)), None)
-    if result is None:
-        raise RelaxError(f"cleanup did not finish ({sweep.status}): {sweep.message} See `relax logs {job_id}`.")
-    # Earlier sweeps would fill the list of jobs. Recent ones stay, since their callers may still be reading them.
-    for job in jobs if not dry_run else []:
-        if is_sweep(job) and job.ended and job.finished < sweep.started - 60:
-            with contextlib.suppress(RelaxError):
-                cluster.delete(job.id)
-    return [Leftover(**entry) for entry in json.loads(result.removeprefix(RESULT_PREFIX))]
+    command = ["relax.jobs.sweep", mode, *_ended_since_last_sweep(jobs)[-1000:]]
+    return [Leftover(**entry) for entry in json.loads(run_own_job(cluster, "cleanup", command, mode, RESULT_PREFIX))]
 
 
 def clean_if_needed(cluster: Cluster) -> None:

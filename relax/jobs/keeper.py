@@ -23,6 +23,7 @@ import psutil
 
 from relax.jobs import auth, processes
 from relax.jobs.node import NodeSpec
+from relax.liveness import is_alive
 
 PR_SET_CHILD_SUBREAPER = 36
 VITAL = ("gcs_server", "raylet")
@@ -103,7 +104,7 @@ def _parameters(spec: NodeSpec, **others: Any) -> Any:
 def _watch(node: Any, spec: NodeSpec) -> None:
     """Returns when the parent or one of Ray's vital processes has ended."""
     vital = [psutil.Process(entry.process.pid) for kind in VITAL for entry in node.all_processes.get(kind, [])]
-    while spec.parent_pid in (None, os.getppid()) and all(map(processes.is_alive, vital)):
+    while spec.parent_pid in (None, os.getppid()) and all(map(is_alive, vital)):
         time.sleep(0.25)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:  # Adopted orphans would stay zombies.

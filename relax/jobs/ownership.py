@@ -28,14 +28,18 @@ def owned_name(role: str) -> str:
     return f"relax-{role}-job{_job_id()}-{secrets.token_hex(3)}"
 
 
+def mark_of(job_id: str) -> str:
+    """Job ids repeat from one cluster to the next, and clusters can share a machine."""
+    return f"{_cluster_id()}:{job_id}"
+
+
 def owner_environment() -> dict[str, str]:
     """Variables for each actor of this job, which the processes that it starts inherit. Call it in the driver.
 
     They must not go in the job's own runtime env: Serve's controller would inherit them, and it serves every tenant.
     """
     return {
-        # Job ids repeat from one cluster to the next, and clusters can share a machine.
-        OWNER_VARIABLE: f"{_cluster_id()}:{_job_id()}",
+        OWNER_VARIABLE: mark_of(_job_id()),
         # Ray and SGLang rename their processes, which would overwrite the environment that others can read.
         "SPT_NOENV": "1",
     }

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from relax.errors import UsageError
+from relax.liveness import is_alive
 
 
 def number_from(names: Iterable[str], lowest: int = 0, highest: int = 10**9) -> int | None:
@@ -67,14 +68,6 @@ def variables(values: Mapping[str, str | None]) -> Iterator[None]:
 def has_ray_node() -> bool:
     """Whether this machine runs a node of any cluster."""
     return any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"]))
-
-
-def is_alive(process: psutil.Process) -> bool:
-    """A zombie counts as dead, since a container may have no init process to reap it."""
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def wait_until_gone(processes: Iterable[psutil.Process], seconds: float) -> list[psutil.Process]:

@@ -13,6 +13,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from relax.jobs import ownership, processes
+from relax.liveness import is_alive
 
 TIMEOUT_SECONDS = 60
 
@@ -71,7 +72,7 @@ def processes_of_this_node(ended: set[str], dry_run: bool) -> Found:
             break
         if not dry_run:
             processes.kill(marked)
-    return [entry | {"gone": not processes.is_alive(process)} for process, entry in found.items()]
+    return [entry | {"gone": not is_alive(process)} for process, entry in found.items()]
 
 
 def processes_of_every_node(ended: set[str], dry_run: bool) -> Found:

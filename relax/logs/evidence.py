@@ -5,10 +5,12 @@ from relax.logs.causes import CAUSES, UNKNOWN
 from relax.logs.findings import MAX_GAP, Finding, Weight, Writer, Writers, classify, classify_relax_error
 from relax.logs.lines import Line
 from relax.logs.patterns import AnyOf, FirstOf
-from relax.logs.progress import step_in
+from relax.logs.progress import bar_in, step_in
 
 # An asynchronous job can finish a step or two after one of its parts has died.
 STEPS_TO_FORGET = 3
+# A run is unfinished below this share of its steps. The last updates of a progress bar are often lost.
+_NEARLY_DONE = 0.95
 _MAX_PER_KIND = 3
 # Other writers' lines may come between those of one message or sample.
 _INTERLEAVED = 40
@@ -21,9 +23,12 @@ _EVENT = FirstOf(
         ("started", signals.JOB_STARTED),
         ("succeeded", signals.JOB_SUCCEEDED),
         ("finished", signals.FINISHED),
+        ("shutdown", signals.SHUTDOWN),
         ("moved on", signals.MOVED_ON),
     ]
 )
+_SIGNS_OF_A_STALL = ("stalled", "nccl_timeout", "nccl_error", "unreachable_address")
+_STARTUP_WAITS = ("insufficient_resources", "unreachable_address", "ray_start_failed", "stalled")
 _NAN = AnyOf(CAUSES["nan_loss"].waits)
 
 
@@ -39,11 +44,16 @@ class Evidence:
         self.outcome = ""
         """`failed`, `succeeded` or `finished`, once the log has said so."""
         self._replay_end = 0
+        self._bar: tuple[Line, int] | None = None
+        """The latest progress bar, and its line number."""
+        self._shutdown: Line | None = None
         self._findings: list[Finding] = []
         self._writers = Writers()
 
     def read(self, line: Line, number: int) -> int:
         """Reads one line. Returns how many of the following lines must be read even if they match no pattern."""
+        if bar_in(line):
+            self._bar = (line, number)
         step = healthy_step(line)
         if step is not None:
             self._on_step(step, line, number)
@@ -59,7 +69,7 @@ class Evidence:
         if event == "failed":
             finding = self._on_failure(writer, line, number)
         elif event and not (finding and finding.weight >= Weight.CASCADE):
-            self._on_event(event)
+            self._on_event(event, line)
         if finding:
             self._keep(finding)
         if writer.in_traceback:
@@ -71,6 +81,7 @@ class Evidence:
     def forget(self) -> None:
         """Drops all evidence, because the job has restarted or made progress since."""
         self._findings, self._writers, self.step, self.outcome = [], Writers(), None, ""
+        self._bar = self._shutdown = None
 
     def root_cause(self, failed: bool) -> Finding | None:
         """Returns the finding that explains the others, or None for a healthy job. Set `failed` if it surely failed."""
@@ -80,7 +91,7 @@ class Evidence:
             least = Weight.GUESS if self.outcome == "finished" else Weight.DEFINITE + 1
             fresh = [f for f in fresh if f.weight >= least or (f.cause.name == "nan_loss" and f.weight >= Weight.WAIT)]
         if not failed and all(f.weight < Weight.WAIT for f in fresh):
-            return None
+            return self._early_end()
         # What comes after the driver's own error is the noise of shutting down.
         if death := next((f for f in fresh if f.ends_driver and f.weight > Weight.SYMPTOM), None):
             fresh = [f for f in fresh if f.number <= death.number or f.ends_driver]
@@ -94,9 +105,24 @@ class Evidence:
             best = next(older, best)
         if best is None:
             return None
+        # Our own account of a stall names the culprit, which the timeouts of those who waited for it do not.
+        stall = next((f for f in fresh if f.ends_driver and f.cause.name == "stalled"), None)
+        if stall and best.weight <= Weight.SYMPTOM and best.cause.name in _SIGNS_OF_A_STALL:
+            return stall
         # Ray reports a lost node or a kill for memory only after the survivors have noticed it.
         best = next((f for f in fresh if f.weight == Weight.DEFINITE and best.cause.name in f.cause.explains), best)
         return next((f for f in fresh if f.number < best.number and _leads_to(f, best)), best)
+
+    def _early_end(self) -> Finding | None:
+        """A job that wound down with no failure while its progress bar was well short of the end."""
+        if self._bar is None or not (self._shutdown or self.outcome == "succeeded"):
+            return None
+        line, number = self._bar
+        done, planned = bar_in(line) or (0, 0)
+        if max(done, self.step or 0) + 2 >= _NEARLY_DONE * planned:
+            return None
+        context = [line.text, self._shutdown.text] if self._shutdown else [line.text]
+        return Finding(CAUSES["ended_early"], Weight.GUESS, line, number, line.actor, context)
 
     def _on_step(self, step: int, line: Line, number: int) -> None:
         self._writers.pop(line.writer, None)
@@ -105,7 +131,9 @@ class Evidence:
             return
         if self.outcome == "failed":
             self._findings = []  # The job was started again, and its log goes on in the same file.
-        self.step, self.outcome = step, ""
+        if step < (self.step or 0):
+            self._bar = None  # It belongs to an earlier run.
+        self.step, self.outcome, self._shutdown = step, "", None
         for finding in self._findings:
             finding.steps_after += 1
         self._findings = [f for f in self._findings if f.steps_after < STEPS_TO_FORGET]
@@ -120,13 +148,17 @@ class Evidence:
         writer.lines_after, writer.handled = 0, False
         return writer.last
 
-    def _on_event(self, event: str) -> None:
+    def _on_event(self, event: str, line: Line) -> None:
         if event == "started":
             self.forget()
+        elif event == "shutdown":
+            self._shutdown = self._shutdown or line
         elif event == "moved on":
             self._findings = [f for f in self._findings if not _is_startup_wait(f)]
         elif self.outcome != "failed":
             self.outcome = event
+            if event == "finished":
+                self._bar = None
 
     def _keep(self, finding: Finding) -> None:
         self._findings = [f for f in self._findings if not f.withdrawn]
@@ -137,7 +169,7 @@ class Evidence:
 
 
 def _is_startup_wait(finding: Finding) -> bool:
-    return finding.cause.name in ("insufficient_resources", "unreachable_address") and not finding.raised
+    return finding.cause.name in _STARTUP_WAITS and not finding.raised
 
 
 def _can_explain(finding: Finding) -> bool:

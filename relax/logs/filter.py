@@ -70,7 +70,7 @@ class Filter:
         """A fast check on the raw bytes. Most lines are noise, and parsing them would cost ten times as much."""
         if self._view.grep or self._view.keep or self._number <= self._parse_until or b"\r" in raw[:-1]:
             return False
-        return _NOISE.find(raw) >= 0 and _ERROR.find(raw) < 0 and skim.next_notable(raw, 0) < 0
+        return _NOISE.find(raw) >= 0 and _ERROR.find(raw) < 0 and skim.Skimmer(raw).next_notable(0) < 0
 
     def _choose(self, line: Line, overwritten: bool) -> Iterator[str]:
         view = self._view

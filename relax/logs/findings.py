@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from relax.logs import signals
-from relax.logs.causes import CAUSES, UNKNOWN, Cause
+from relax.logs.causes import CAUSES, LIMITS, UNKNOWN, Cause
+from relax.logs.frames import owner
 from relax.logs.lines import Line
 from relax.logs.patterns import AnyOf, FirstOf
 from relax.logs.quotes import Quote
@@ -49,12 +50,15 @@ MESSAGE_PATTERNS = [
 ]
 _MATCH = FirstOf(MESSAGE_PATTERNS)
 _GUESS = FirstOf((cause, cause.guesses) for cause in CAUSES.values())
+_OVERRIDE = FirstOf((cause, cause.overrides) for cause in CAUSES.values())
+_FALLBACK = FirstOf((cause, cause.fallback) for cause in CAUSES.values())
 _KEYWORDS = FirstOf((cause, cause.keywords) for cause in CAUSES.values())
 _RELAX_ERROR = FirstOf((cause, cause.own) for cause in CAUSES.values())
 _CASCADE = AnyOf(signals.CASCADE)
 _SURVIVED = AnyOf(signals.SURVIVED)
 _GAVE_UP = AnyOf(signals.GAVE_UP)
 _ALARMING = AnyOf(signals.ALARMING)
+_NOTICE = AnyOf(signals.NOTICE)
 _IGNORED = AnyOf(signals.IGNORED)
 _RAY_REPORT = AnyOf(signals.RAY_REPORT)
 is_harmless = AnyOf(signals.HARMLESS, signals.DUMP)
@@ -69,6 +73,8 @@ _DIED = re.compile(r"\s*(class_name|pid|ip): (\S+)$")
 _STACK_DUMP = re.compile(r'", line \d+ in ')  # faulthandler's frames lack the comma, and no exception follows them.
 _INNER = re.compile(r"(?<=: )[\w.]*(?:Error|Exception): ")
 _FLAG = re.compile(r"(?<![\w-])--[a-z]")
+_ABOUT_SETTINGS = re.compile(r"--[a-z]|[^:]*(?:\.ya?ml|config\.json|settings file|run script)\b")
+_STALL = re.compile(r"[^:]*(?:: it)? stalled\b")
 _MAIN = re.compile(r"in (?:<module>|_run_module_as_main)$")
 _LAST_ATTEMPT = re.compile(r"(?:attempt|retry|try) (\d+) ?(?:/|of) ?\1\b", re.IGNORECASE)
 # Ray lists what may have killed a worker. The list is always the same, so it is no evidence.
@@ -88,19 +94,28 @@ def classify(text: str) -> tuple[Cause, Weight] | None:
 def classify_exception(message: str, frames: list[str]) -> tuple[Cause, Weight]:
     """Classifies an exception by its message or, failing that, by its type and the frames that raised it."""
     found = classify(message)
+    parts = (message, " ".join([owner(frames), *frames[-1:]]), " ".join(frames[:-1]))
+    place = " @ ".join(part.replace("@", " ") for part in parts)
+    if not (found and found[0] in LIMITS) and (cause := _OVERRIDE(place)):
+        return cause, found[1] if found and found[1] >= Weight.SYMPTOM else Weight.GUESS
     if found and found[1] >= Weight.CASCADE:
         return found
-    place = f"{message.replace('@', ' ')} @ {' '.join(frames[-1:])} @ {' '.join(frames[:-1])}"
-    guess = found[0] if found else _GUESS(place) or _KEYWORDS(message)
+    guess = found[0] if found else _GUESS(place) or _KEYWORDS(message) or _FALLBACK(place)
     return (guess, Weight.GUESS) if guess else (UNKNOWN, Weight.SYMPTOM)
 
 
 def classify_relax_error(message: str) -> tuple[Cause, Weight]:
     """Classifies the message after `relax: error:`."""
-    found = classify(message)
+    if _STALL.match(message):  # It goes on to name functions and files, which may hold any word.
+        return CAUSES["stalled"], Weight.SYMPTOM
+    found, cause = classify(message), _RELAX_ERROR(message)
+    if found and found[1] == Weight.DEFINITE:
+        return found
+    if _ABOUT_SETTINGS.match(message) and cause in (None, CAUSES["bad_data"], CAUSES["bad_config"]):
+        return CAUSES["bad_config"], Weight.GUESS
     if found and found[1] >= Weight.SYMPTOM:
         return found
-    if cause := _RELAX_ERROR(message):
+    if cause:
         # A crash or a stall is only the symptom that the driver saw. The actor may have logged the cause.
         return cause, Weight.SYMPTOM if cause.name in ("native_crash", "stalled") else Weight.GUESS
     if inner := _INNER.search(message):
@@ -178,6 +193,8 @@ class Writer:
             return None
         if EXCEPTION.match(message) or (self.in_traceback and _ANY_EXCEPTION.match(message) and line.level != "info"):
             return self._exception(line, number, message)
+        if body[0] in " \t" and message.startswith("raise "):
+            return None  # Ray has dropped the frames above it as repeats. The exception follows.
         if message.startswith(("During handling of the above", "The above exception was")):
             self.last = None
             return None
@@ -192,7 +209,7 @@ class Writer:
             self.remote = None
         if line.level in ("info", "warning") or self._says_it_survives(line):
             self.handled = True
-        elif "raised in its creation task" in body:
+        elif "raised in its creation task" in body or "Scheduler hit an exception" in body:
             self.uncaught = True
         self.in_traceback, self.last = True, None
         self.frames.clear()
@@ -249,6 +266,7 @@ class Writer:
             self.remote = None
         inherited = self.handled and last is not None
         announces = survives and "Warning: " not in body and (line.actor is not None or line.level == "warning")
+        announces = announces and (_ALARMING(body) or not _NOTICE(body))
         self.handled = inherited or announces
         if is_harmless(body):
             self.ignored = self.ignored or (line.logged and body.endswith(":"))

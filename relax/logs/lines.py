@@ -11,11 +11,11 @@ _CONTROL = re.compile(
     r"|(?:\ufffd|\^\[|\\x1b|\\u001b|\\033|#033)\[[0-9;]{1,12}m|\[(?:0|3\d)m"  # Colour codes, mangled by a copy.
 )
 _REPEAT = re.compile(r" ?\[repeated \d+x across cluster\](?: \(Ray deduplicates logs.*)?\s*$")
-# What kubectl, docker, Slurm, pdsh and torchrun put before each line, and then Ray and vLLM.
+# What kubectl, docker, Slurm, pdsh, mpirun and torchrun put before each line, and then Ray and vLLM.
 _ORIGIN = re.compile(
-    r"""(?:\[pod/[^\]]+\]\ )?(?:\d{4}-\d\d-\d\dT[\d:.]+Z\ (?:std(?:out|err)\ [FP]\ )?)?
-    (?:\[?\d{4}-\d\d-\d\d[\ T][\d:.,]+\]?\ (?=\())?
-    (?P<task>\ {0,3}\d{1,4}:\ |\d+\.\d+\.\d+\.\d+:\ |\[default\d+\]:)?
+    r"""(?:\[pod/[^\]]+\]\ )?(?:(?:ERROR\ |INFO\ )?\d{4}-\d\d-\d\dT[\d:.]+Z\ (?:std(?:out|err)\ [FP]\ )?)?
+    (?:\[?\d{4}-\d\d-\d\d[\ T][\d:.,]+\]?\ (?=\())?(?:\w{3}\ \w{3}\ [\ \d]\d\ [\d:]{8}\ \d{4}(?=\[))?
+    (?P<task>\ {0,3}\d{1,4}:\ |\d+\.\d+\.\d+\.\d+:\ |\[default\d+\]:|\[\d+,\d+\](?=<std))?(?:<std(?:out|err)>:)?
     (?:\((?P<actor>[^()]{0,200}?pid=(?:\d+|gcs_server)[^()]{0,60}|(?:raylet|autoscaler|gcs_server)[^()]{0,60})\)\ ?
        (?P<inner>(?:\([^()]{0,100}?pid=\d+[^()]{0,60}\)\ ?)*))?
     (?:\[(?P<rank>rank\ ?\d+)\]:\ ?)?

@@ -18,7 +18,7 @@ def _options() -> re2.Options:
     options.case_sensitive = False
     options.never_capture = True
     options.encoding = re2.Options.Encoding.LATIN1  # Logs are bytes, and not always valid UTF-8.
-    options.max_mem = 24 << 20
+    options.max_mem = 64 << 20
     options.log_errors = False
     return options
 

@@ -7,7 +7,10 @@ from relax.logs.quotes import starts_quote
 
 # Every line that `step_in` accepts matches this, so that a search can skip the others.
 CANDIDATE = r"""(?:step|iteration)['"]?[ \t:=]+\d"""
+# The bar over a whole run, of verl and of EasyR1.
+BAR = r"(?:Training Progress|Running step): +\d+%"
 
+_BAR = re.compile(BAR + r"\|[^|]*\| *(\d{1,12})(?:\.\d+)?/(\d{1,12})(?:\.\d+)? \[")
 _LEADING = re.compile(r"\W{0,40}(?:(?:step|iteration)[ \t:=]+|[Gg]lobal[ _]step[ :=]+|Step (?=\d+ ?/ ?\d))(\d{1,12})\b")
 _ANYWHERE = re.compile(r"""(?<![\w/])(?:global_|train/)?(?:step|iteration)['"]?[ \t:=]+(\d{1,12})\b(?!\.\d)""", re.I)
 _METRIC = re.compile(
@@ -31,3 +34,9 @@ def step_in(line: Line) -> int | None:
     if not match or _PROSE.match(body, match.end()) or _NOT_DONE.search(body) or body.startswith("relax: "):
         return None
     return int(match[1])
+
+
+def bar_in(line: Line) -> tuple[int, int] | None:
+    """The steps done and the steps planned, if the line has the progress bar of a whole run."""
+    match = _BAR.search(line.text) if "%|" in line.text and not line.repeated else None
+    return (int(match[1]), int(match[2])) if match else None

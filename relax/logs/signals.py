@@ -13,7 +13,7 @@ CASCADE = r"""
     Max retries .*reached|failed after \d+ (?:retries|attempts)|Deploying application \S+ failed|DeploymentUnavailable
     assert \w+\.is_alive\(\)|GetTimeoutError|Failed to complete .* after \d+ attempts|failed to get register_center
     ExceptionGroup: |terminate called|Error executing job with overrides|driver shutting down
-    DataLoader worker .* exited unexpectedly
+    DataLoader worker .* exited unexpectedly|CheckpointException ranks:|Error\.__init__\(\) missing \d+ required
 """
 
 # Alarming lines that healthy jobs print.
@@ -27,7 +27,7 @@ HARMLESS = r"""
     could not find the metadata file|dataset_state_dict\S* does not exist
     \b(?:Future|Deprecation)Warning:
     Token indices sequence length is longer|Timeout during comparison|^wandb: (?:Network|ERROR)
-    Sending process \d+ closing
+    Sending process \d+ closing|No module named .vllm\._version
 """
 
 # Settings, environments and traced commands, which can contain any word.
@@ -44,7 +44,9 @@ SURVIVED = r"""
     ^(?:Left out|Gave the lowest reward to) \d|^Waiting for|not ready yet
     \brequeued\b|(?:failed|unable|could not) (?:to )?import\b|\bfrom scratch\b
 """
-GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted"
+# Routine at start-up. Unless such a line also reports an error, a traceback that follows it is another matter.
+NOTICE = r"fall(?:ing|s)? ?back|\bdisabling\b|will be disabled|\boptional\b|from scratch|^Waiting for|setting .*default"
+GAVE_UP = r"giving up|gave up|no (?:more )?retries|will not be (?:retried|restarted)|retries exhausted|fork: retry"
 # A bare `print` with one of these words reports a fault, and does not merely mention something.
 ALARMING = r"error|exception|fatal|\bfail|\babort|\b(?:can|could) ?n[o']t\b|unable|no such file|no module|not in struct"
 # Python prints these tracebacks, and carries on.
@@ -55,6 +57,11 @@ RAY_REPORT = r"has been marked dead|worker died or was killed|killed due to memo
 
 MOVED_ON = r"Application '\S+' is ready|server is fired up|Resized to \d+ |succeeded (?:after|on) (?:attempt|retry|\d)"
 FINISHED = r"training (?:is |has )?(?:complete|finished|done)|finished training|Final validation metrics"
+# The job's processes wind down, whether or not the training is complete.
+SHUTDOWN = r"""
+    wandb: (?:Synced \d|Find logs at|Run (?:history|summary):|Waiting for W&B process to finish|You can sync this run)
+    \*\*\* SIGTERM received|swanlab: .*Experiment .* has completed
+"""
 
 JOB_STARTED = r"Job '\S+' submitted successfully"
 JOB_SUCCEEDED = r"Job '\S+' succeeded"

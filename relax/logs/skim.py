@@ -13,7 +13,7 @@ from relax.logs.patterns import AnyOf, split_patterns
 _TABLE = [patterns for _, patterns in MESSAGE_PATTERNS]
 _OTHERS = [
     *(signals.JOB_STARTED, signals.JOB_SUCCEEDED, signals.JOB_FAILED, signals.MOVED_ON, signals.FINISHED),
-    *(signals.CASCADE, signals.SURVIVED, signals.IGNORED),
+    *(signals.CASCADE, signals.SURVIVED, signals.IGNORED, signals.SHUTDOWN, progress.BAR),
     *(quotes.SAMPLE, quotes.OPENERS, quotes.CLOSERS, quotes.ENDS, progress.CANDIDATE),
     r"""(?-i:Error|Exception|ERROR|FATAL|CRITICAL|Traceback|File "|ray::|\b[EF]\d{3,4} | [EFC] \d+ \d+\])""",
 ]
@@ -30,7 +30,10 @@ def _unanchored(text: str) -> str:
     return "\n".join(pattern.replace("^", "").replace("$", "").replace("\0", "[^") for pattern in patterns)
 
 
-_NOTABLE = AnyOf(*map(_unanchored, (*_TABLE, *_OTHERS)))
+_PATTERNS = split_patterns("\n".join(map(_unanchored, (*_TABLE, *_OTHERS))))
+# Patterns with a gap multiply the states of the others. In one automaton, varied text overflows RE2's cache of states,
+# and is then read 50 times slower.
+_NOTABLE = [AnyOf(*(pattern for pattern in _PATTERNS if (".*" in pattern) == gap)) for gap in (False, True)]
 _SAMPLE = AnyOf(quotes.SAMPLE)
 _STEP = AnyOf(progress.CANDIDATE)
 
@@ -40,13 +43,27 @@ def line_at(data: bytes, position: int) -> tuple[int, int]:
     return data.rfind(b"\n", 0, position) + 1, data.find(b"\n", position) + 1 or len(data)
 
 
-def next_notable(data: bytes, position: int) -> int:
-    """A position in the next line that may say something about the job, or -1."""
-    while (hit := _NOTABLE.find(data, position)) >= 0:
-        position = data.find(b"\n", hit) + 1 or len(data)
-        if _SAMPLE.find(data, hit, min(position, hit + 80)) != hit:
-            break
-    return hit
+class Skimmer:
+    """Searches one block, at positions that never go back."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._hits = [patterns.find(data) for patterns in _NOTABLE]
+
+    def next_notable(self, position: int) -> int:
+        """A position in the next line that may say something about the job, or -1."""
+        data = self._data
+        while (hit := self._first_hit(position)) >= 0:
+            position = data.find(b"\n", hit) + 1 or len(data)
+            if _SAMPLE.find(data, hit, min(position, hit + 80)) != hit:
+                break
+        return hit
+
+    def _first_hit(self, position: int) -> int:
+        for index, patterns in enumerate(_NOTABLE):
+            if 0 <= self._hits[index] < position:
+                self._hits[index] = patterns.find(self._data, position)
+        return min((hit for hit in self._hits if hit >= 0), default=-1)
 
 
 def last_steps(data: bytes) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 from relax.logs import skim
 from relax.logs.blocks import BLOCK, Blocks
 from relax.logs.causes import CAUSES, UNKNOWN
+from relax.logs.causes.remedies import remedy_for
 from relax.logs.evidence import Evidence
 from relax.logs.findings import Weight
 from relax.logs.lines import parse, parse_all, shorten
@@ -98,7 +99,8 @@ class Triager:
             cause, context = finding.cause, [_shown(text) for text in finding.context]
             text = _shown(finding.line.text)
             number = finding.number if finding.number <= self._lines + bool(rest) else None
-            return Diagnosis(cause.name, text, number, finding.actor, context, cause.advice, cause.retryable)
+            advice = " ".join(filter(None, [remedy_for(cause.name, "\n".join(context)), cause.advice]))
+            return Diagnosis(cause.name, text, number, finding.actor, context, advice, cause.retryable)
         if not (failed or stalled):
             return Diagnosis("none")
         cause, advice = UNKNOWN, "The job failed, but its log shows no error. `relax status` may say how it ended."
@@ -128,8 +130,8 @@ class Triager:
             self._read(block.data, block.first_line)
 
     def _read(self, data: bytes, number: int) -> None:
-        start = 0
-        while start < len(data) and (hit := start if self._lines_to_parse else skim.next_notable(data, start)) >= 0:
+        start, skimmer = 0, skim.Skimmer(data)
+        while start < len(data) and (hit := start if self._lines_to_parse else skimmer.next_notable(start)) >= 0:
             begin, end = skim.line_at(data, hit)
             number += data.count(b"\n", start, begin)
             wanted = max(self._evidence.read(line, number) for line in parse_all(data[begin:end]))

@@ -15,7 +15,15 @@ from relax.errors import UsageError
 from relax.rollout.filters import load_filter
 
 # These settings only affect rollouts, so an algorithm without rollouts refuses them.
-NEED_ROLLOUTS = ("sft_data", "sft_warmup_steps", "kl_coef", "kl_target", "max_staleness", "use_tis")
+NEED_ROLLOUTS = (
+    "sft_data",
+    "sft_warmup_steps",
+    "kl_coef",
+    "kl_target",
+    "max_staleness",
+    "use_tis",
+    "use_rollout_logprobs",
+)
 
 
 def fitted_to(settings: Settings, rows: Prompts) -> Settings:

@@ -39,6 +39,8 @@ def _episode_of(settings: Settings) -> str:
 
 def describe_data(settings: Settings, prompts: Prompts, held_out: dict[str, PromptSet]) -> Iterator[tuple[str, str]]:
     draws = max(0, settings.num_rollout - settings.sft_warmup_steps) * settings.rollout_batch_size
+    if settings.debug_train_only:
+        return
     lines = check_sets(settings, prompts.sets, held_out=False)
     for name, each in prompts.sets.items():
         share = prompts.shares[name] if isinstance(prompts, Mixture) else 1

@@ -47,7 +47,7 @@ def _devices() -> Iterator[tuple[str, str]]:
     yield "CPU", f"{psutil.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GB"
     for index in range(local_gpus()):
         gpu = torch.cuda.get_device_properties(index)
-        yield f"GPU {index}", f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB"
+        yield f"GPU {index}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
     if not local_gpus():
         yield "GPU", "none"
         yield "dtypes", "float32 (the default here); bfloat16 works, but is slow on most CPUs"

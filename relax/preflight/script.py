@@ -1,58 +1,60 @@
 """Learns what a run script would submit, by running it with the submit commands replaced by recorders."""
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import relax
-from relax.config.foreign import SLIME_DEFAULTS_FLAG
+from relax.config import slime
+from relax.config.foreign import ENTRYPOINT_FLAG, SLIME_FLAG
 from relax.errors import UsageError
+from relax.preflight.disarming import disarmed_environment
 
-CAPTURE_VARIABLE = "RELAX_CAPTURE_COMMAND"
-"""Names the file in which `relax submit` and `relax train` write their command, as a JSON list, instead of acting."""
-TRAINERS = (("-m", "relax.entrypoints.train"), ("relax", "train"))
 SECONDS = 60
-
-# Run scripts often begin by ending every Python process, and end by writing over a live job's log.
-_DISARMED = dict.fromkeys(("kill", "killall", "pkill", "rm", "sleep", "ssh", "sudo"), ":") | {
-    "tee": "exec cat",
-    "ray": """
-        [ "$1 $2" = "job submit" ] || exit 0
-        while [ $# -gt 0 ] && [ "$1" != -- ]; do shift; done
-        [ $# -eq 0 ] || exec sh "${0%/*}/relax" submit "$@"
-    """,
-    "relax": f"""
-        [ "$1" = submit ] || [ "$1" = train ] || exit 0
-        printf %s "$PWD" > "${CAPTURE_VARIABLE}.folder"
-        export PYTHONPATH={shlex.quote(str(Path(relax.__file__).parents[1]))}
-        exec {shlex.quote(sys.executable)} -m relax "$@"
-    """,
-}
+SHIPPED_SHAPES = Path(relax.__file__).parents[1] / "scripts" / "models"
+_FLAG_AS_COMMAND = re.compile(r"^(.+): line (\d+): (--[\w-]+): command not found")
 
 
 @dataclass(frozen=True)
 class Submission:
     arguments: list[str]
-    """Those of `relax train`."""
+    """Those of `relax train`, or verl's overrides."""
+    is_verls: bool
     folder: Path
     """Where the script stood when it submitted them."""
     shapes: Path
     """Its MODEL_CONFIG_DIR."""
+    variables: dict[str, str]
+    """Those that it gave the job, in Ray's --runtime-env-json."""
+    moved: dict[str, Path]
+    """The model files that were not where it looked for them, and those that were read instead."""
+
+    @property
+    def python_path(self) -> list[Path]:
+        """The folders on this machine from which its job would import."""
+        named = filter(None, self.variables.get("PYTHONPATH", "").split(":"))
+        return [self.folder / name for name in named if os.path.isdir(self.folder / name)]  # noqa: PTH112 (never raises)
+
+
+def shipped_shapes(folder: Path = SHIPPED_SHAPES) -> dict[str, Path]:
+    """The configs in a folder of model files, by their names in lower case. Only a checkout has ours."""
+    return {file.stem.lower(): file for file in sorted(folder.glob("*.json"))}
 
 
 def is_script(word: str) -> bool:
     return word.endswith((".sh", ".bash")) and not word.startswith("-")
 
 
-def read_script(script: Path, words: Sequence[str] = ()) -> Submission:
+def read_script(script: Path, words: Sequence[str] = (), moved: dict[str, Path] | None = None) -> Submission:
     """`words` are the script's own arguments."""
     try:
         if b"\r\n" in script.read_bytes():
@@ -62,12 +64,20 @@ def read_script(script: Path, words: Sequence[str] = ()) -> Submission:
     shapes = _shapes(script)
     with tempfile.TemporaryDirectory(prefix="relax-script-") as name:
         scratch = Path(name)
-        environment = _environment(scratch) | {"MODEL_CONFIG_DIR": str(shapes)}
+        environment = disarmed_environment(scratch, moved or {}) | {"MODEL_CONFIG_DIR": str(shapes)}
         ending = _run(["bash", str(script.absolute()), *words], environment, scratch / "output")
+        # What `set -x` traces may hold a key.
+        lines = (scratch / "output").read_text(errors="replace").splitlines()
+        lines = [line for line in lines if line.strip() and not line.startswith("+")]
+        if not moved and (found := _moved_model_files(script, lines)):
+            return read_script(script, words, found)
+        if stray := next(filter(None, map(_FLAG_AS_COMMAND.search, lines)), None):
+            raise UsageError(
+                f"{stray[1]}, line {stray[2]}: bash runs {stray[3]} as a command, so the flags from there on never "
+                "reach the job. A line before it probably lacks its closing backslash."
+            )
         if not (scratch / "command").exists():
-            # What `set -x` traces may hold a key.
-            lines = (scratch / "output").read_text(errors="replace").splitlines()
-            last = "".join([f"\n  {line:.300}" for line in lines if line.strip() and not line.startswith("+")][-5:])
+            last = "".join(f"\n  {line:.300}" for line in lines[-5:])
             raise UsageError(
                 f"{script} {ending} without submitting a job by `relax submit` or `ray job submit ... -- COMMAND`."
                 + (f" Its last lines:{last}" if last else "")
@@ -75,43 +85,53 @@ def read_script(script: Path, words: Sequence[str] = ()) -> Submission:
         command = json.loads((scratch / "command").read_text())
         noted = scratch / "command.folder"
         folder = Path(os.fsdecode(noted.read_bytes())) if noted.exists() else Path.cwd()
-    for index in range(1, len(command)):
-        if (Path(command[index - 1]).name, command[index]) in TRAINERS:
-            own = [SLIME_DEFAULTS_FLAG] if command[index - 1] == "-m" else []
-            return Submission(command[index + 1 :] + own, folder, shapes)
+        variables = _variables(scratch / "command.ray")
+    return Submission(*_job(script, command), folder, shapes, variables, moved or {})
+
+
+def _job(script: Path, command: list[str]) -> tuple[list[str], bool]:
+    for index, word in enumerate(command[1:], 1):
+        path, before, arguments = PurePath(word), PurePath(command[index - 1]).name, command[index + 1 :]
+        if (before, word) == ("relax", "train"):
+            return arguments, False
+        if word == "relax.entrypoints.train" or path.parts[-2:] == ("entrypoints", "train.py"):
+            return [*arguments, ENTRYPOINT_FLAG], False
+        if word == "verl.trainer.main_ppo":
+            return arguments, True
+        if path.name in slime.PROGRAMS:
+            return [*arguments, SLIME_FLAG, path.name], False
+    program = itertools.takewhile(lambda word: not word.startswith("--"), command[:3])
     raise UsageError(
-        f"{script} submits `{shlex.join(command[:2])}`, which is not Relax. "
-        "Make it submit python3 -m relax.entrypoints.train."
+        f"{script} submits `{shlex.join(program)}`, which is not a trainer that Relax knows: its own, slime's "
+        "train.py or train_async.py, or verl.trainer.main_ppo."
     )
 
 
+def _variables(ray_command: Path) -> dict[str, str]:
+    text = ray_command.read_text(errors="replace") if ray_command.exists() else ""
+    given = re.search(r"\0--runtime-env-json[=\0]([^\0]*)", text)
+    # Scripts that were never run with Ray's parser leave a comma over, so the pairs are read without one.
+    return dict(re.findall(r'"(\w+)"\s*:\s*"([^"]*)"', given[1])) if given else {}
+
+
 def _shapes(script: Path) -> Path:
-    """A script from another checkout has its own, two folders up."""
-    beside = script.absolute().parent / ".." / ".." / "models"
-    ours = Path(relax.__file__).parents[1] / "scripts" / "models"
-    return Path(os.environ.get("MODEL_CONFIG_DIR") or (beside if any(beside.glob("*.sh")) else ours)).resolve()
+    """A script from another checkout has its own, in that checkout's scripts/models."""
+    theirs = (folder for folder in _model_folders(script) if any(folder.glob("*.sh")))
+    return Path(os.environ.get("MODEL_CONFIG_DIR") or next(theirs, SHIPPED_SHAPES)).resolve()
 
 
-def _environment(scratch: Path) -> dict[str, str]:
-    """Each command is a function, which outlasts a change of PATH, and a program, for `exec`, `xargs` and the like."""
-    programs, prelude = scratch / "bin", scratch / "prelude"
-    programs.mkdir()
-    lines = [f"source {shlex.quote(own)}"] if (own := os.environ.get("BASH_ENV")) else []
-    for name, body in _DISARMED.items():
-        (programs / name).write_text(f"#!/bin/sh\n{body}\n")
-        (programs / name).chmod(0o700)
-        lines.append(f'{name}() {{ /bin/sh {shlex.quote(str(programs / name))} "$@"; }}')
-    prelude.write_text("\n".join(lines))
-    path = [str(programs), str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
-    from_an_entrypoint = {"RUNTIME_ENV_JSON": "{}", "RAY_ADDRESS": "127.0.0.1:6379", "MASTER_ADDR": "127.0.0.1"}
-    return {
-        **from_an_entrypoint,
-        **os.environ,
-        "RELAX_ENTRYPOINT_MODE": "local",  # So the script sources no entrypoint, which might start a cluster.
-        CAPTURE_VARIABLE: str(scratch / "command"),
-        "BASH_ENV": str(prelude),
-        "PATH": os.pathsep.join(path),
-    }
+def _model_folders(script: Path) -> list[Path]:
+    return [parent / below for parent in script.resolve().parents[:4] for below in ("models", "scripts/models")]
+
+
+def _moved_model_files(script: Path, output: list[str]) -> dict[str, Path]:
+    """Scripts name a model file by where their checkout lies in a container, such as /root/slime."""
+    named = {found[1] for line in output if (found := re.search(r": (/[^:]*/models/[^/:]+\.sh): ", line))}
+    folders, moved = [*_model_folders(script), SHIPPED_SHAPES], {}
+    for missing in (name for name in named if not os.path.exists(name)):  # noqa: PTH110 (never raises)
+        if files := [file for folder in folders if os.path.isfile(file := folder / PurePath(missing).name)]:  # noqa: PTH113
+            moved[missing] = files[0]
+    return moved
 
 
 def _run(command: list[str], environment: dict[str, str], output: Path) -> str:

@@ -21,6 +21,8 @@ from relax.data.sources import FILE_SUFFIXES
 from relax.errors import UsageError
 from relax.media import PLACEHOLDERS, Audio, Video
 from relax.preflight.byte_tokenizer import byte_tokenizer
+from relax.preflight.script import shipped_shapes
+from relax.preflight.stated_shape import stated_config
 from relax.training.task import Task
 
 ROWS = 64
@@ -83,55 +85,65 @@ def _made_up_file(number: int, kind: str) -> str:
     return reference(as_mp4(Video(frames, 0.25, sound)) if kind == "video" else as_mp3(sound), kind)
 
 
-def shipped_config(settings: Settings, shapes: Path, typed: Collection[str]) -> Path | None:
-    """The shape file of a script's model, if that is missing from a folder which the user had no part in naming."""
+def model_is_elsewhere(settings: Settings, typed: Collection[str]) -> bool:
+    """Whether the model is missing from a folder which the user had no part in naming."""
     model = Path(settings.hf_checkpoint)
     said_where = settings.hf_checkpoint in typed or any(map(os.environ.get, ("MODEL_DIR", "EXP_DIR")))
-    if said_where or not model.is_absolute() or os.path.lexists(model):
-        return None
-    return next((file for file in shapes.glob("*.json") if file.stem.lower() == model.name.lower()), None)
+    return not said_where and model.is_absolute() and not os.path.lexists(model)
 
 
-def _is_elsewhere(source: str, typed: Collection[str]) -> bool:
+def shipped_config(settings: Settings, shapes: Path | None) -> Path | None:
+    """The file with the model's name, in a script's MODEL_CONFIG_DIR or in ours."""
+    files = shipped_shapes() | (shipped_shapes(shapes) if shapes else {})
+    return files.get(Path(settings.hf_checkpoint).name.lower())
+
+
+def _is_elsewhere(source: str, typed: Collection[str], model: Path) -> bool:
     """A path that was just typed, or whose folder is here, is more likely a slip. A data set's name is looked up."""
     path = Path(source).expanduser()
+    beside_an_absent_model = path.parent == model.parent and not (os.path.lexists(model) or os.path.lexists(path))
     is_path = path.is_absolute() or path.suffix.lower() in FILE_SUFFIXES
-    return is_path and source not in typed and not os.path.lexists(path.parent)
+    return is_path and source not in typed and (beside_an_absent_model or not os.path.lexists(path.parent))
 
 
-def _tokenizer(settings: Settings, config_file: Path, config: Any) -> tuple[Any, set[int], Path | str]:
+def _tokenizer(settings: Settings, config_file: Path | None, config: Any) -> tuple[Any, set[int], Path | str]:
     """The real one if it can be had, with its stop tokens and its folder. Otherwise a stand-in, and the reason."""
-    beside = (config_file.parent / "tokenizer_config.json").exists()
-    name = str(config_file.parent) if beside else settings.hf_checkpoint
+    beside = config_file and (config_file.parent / "tokenizer_config.json").exists()
+    name = str(config_file.parent) if config_file and beside else settings.hf_checkpoint
     reason = "no --hf-checkpoint is given."
     if name:
         try:
             tokenizer = models.load_tokenizer(name, settings.trust_remote_code)
             return tokenizer, models.stop_token_ids(name, tokenizer), models.model_folder(name, weights=False)
         except UsageError as error:
-            if (Path(name).expanduser() / "tokenizer_config.json").exists():
+            if os.path.isfile(Path(name).expanduser() / "tokenizer_config.json"):  # noqa: PTH113
                 raise  # It is here, and broken.
             reason = str(error)
     tokenizer = byte_tokenizer(config)
     return tokenizer, {tokenizer.eos_token_id}, reason
 
 
-def stand_in_task(settings: Settings, config_file: Path, typed: Collection[str]) -> StandInTask:
-    """`typed` holds the words of the user's own command line."""
-    if not os.path.isfile(config_file):  # noqa: PTH113 (Path's version raises if a folder may not be entered)
+def stand_in_task(settings: Settings, config_file: Path | None, typed: Collection[str]) -> StandInTask:
+    """Without a `config_file`, the shape flags describe the model. `typed`: the words that the user typed."""
+    if not config_file:
+        config = stated_config(settings)
+        notes = [
+            f"The shape flags, for the model's config. They fit {config.model_type}, whose defaults fill the gaps."
+        ]
+    elif not os.path.isfile(config_file):  # noqa: PTH113 (Path's version raises if a folder may not be entered)
         raise UsageError(f"--model-config {config_file} is not a file. It takes a model's config.json.")
-    config = models.load_config(str(config_file), settings.trust_remote_code)
-    models.refuse_unless_causal(config, str(config_file))
-    notes = [f"{config_file}, for the model's config. No weights were looked at."]
+    else:
+        config = models.load_config(str(config_file), settings.trust_remote_code)
+        models.refuse_unless_causal(config, str(config_file))
+        notes = [f"{config_file}, for the model's config. No weights were looked at."]
     tokenizer, stops, origin = _tokenizer(settings, config_file, config)
     folder = origin if isinstance(origin, Path) else None
     if not folder:
         notes.append(f"A tokenizer of one token a byte, with a chat template of its own: {origin}")
 
     held_out = [] if settings.eval_interval == 0 else paths_of(list(settings.eval_prompt_data.values()))
-    absent = [
-        source for source in (*paths_of(settings.prompt_data), *held_out) if source and _is_elsewhere(source, typed)
-    ]
+    sources = filter(None, (*paths_of(settings.prompt_data), *held_out))
+    absent = [source for source in sources if _is_elsewhere(source, typed, Path(settings.hf_checkpoint))]
     if "DATA_DIR" in os.environ and Path(os.environ["DATA_DIR"]).is_dir():
         absent = []
     notes += [f"{ROWS} made-up sums, for {source}, which is not on this machine." for source in absent]

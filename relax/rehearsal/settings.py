@@ -5,6 +5,7 @@ from typing import Any
 
 from relax.config.asynchrony import FaultSettings
 from relax.config.core import CheckpointSettings
+from relax.config.debugging import DebugSettings
 from relax.config.doctor import DoctorSettings
 from relax.config.judge import JudgeSettings
 from relax.config.megatron import MegatronSettings
@@ -33,6 +34,7 @@ PARALLEL_SIZES = (
 # Whole sections go back to their defaults, so that a tracker or a folder which is added later stays untouched too.
 SECTIONS_RESET = (
     CheckpointSettings,
+    DebugSettings,
     RecordingSettings,
     SGLangSettings,
     ShapeSettings,
@@ -52,11 +54,13 @@ ALSO_RESET = (
     "recompute_num_layers",
     "log_probs_max_tokens_per_gpu",
     "lr_warmup_iters",
+    "lr_warmup_fraction",
     "min_lr",
     "weight_decay",  # It would move weights that no gradient reaches.
     "num_epoch",
     "critic_load",
     "critic_lr",
+    "critic_lr_warmup_iters",
     "num_critic_only_steps",
     "sft_lr",
     "sft_batch_size",

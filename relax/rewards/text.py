@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from relax.chat.reasoning import final_answer
-from relax.labels import accepted_answers
+from relax.labels import accepted_answers, tagged_answer
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese have no spaces, so each character counts as a word.
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # Accents and Indic vowel signs, which \w leaves out.
@@ -20,8 +20,7 @@ _WRAPPING = " \"'`*\u2018\u2019\u201c\u201d"
 
 def answer_in(response: str) -> str:
     """What follows the reasoning, or the part of that in <answer> tags."""
-    _, tag, inside = (text := final_answer(response)).rpartition("<answer>")
-    return inside.partition("</answer>")[0] if tag else text
+    return tagged_answer(final_answer(response))
 
 
 def exact(response: str, label: Any) -> float:

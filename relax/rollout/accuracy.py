@@ -6,7 +6,7 @@ from relax.config.settings import Settings
 from relax.sample import Group, Sample
 
 CORRECTNESS_KEYS = ("correct", "acc")
-RIGHT_OR_WRONG = ("exact", "math", "dapo", "deepscaler", "choice", "code", "dapo-genrm")
+RIGHT_OR_WRONG = ("exact", "math", "dapo", "deepscaler", "openr1mm", "choice", "code", "dapo-genrm")
 TOLERANCE = 1e-6
 """Weights of 0.7, 0.2 and 0.1 add up to a little less than 1."""
 

@@ -19,6 +19,8 @@ class Buffer(Generic[T]):
     last_step: int
     surplus: int = 0
     """The over-sampled groups, beyond what the steps need. Up to this many may miss their due step."""
+    carries_over: bool = False
+    """Those that miss it go on for the next step, unless they have finished."""
     step: int = 1
     """The next step to get a batch."""
     version: int = 0
@@ -53,6 +55,8 @@ class Buffer(Generic[T]):
             if waiting > (due - self.step) * self.batch_size + self.surplus:
                 return None
         taken = {index: self.finished[index] for index in sorted(chosen)}
+        if self.carries_over:
+            self.due |= dict.fromkeys(self.due.keys() - self.finished.keys(), self.step + 1)
         expired = [index for index, due in self.due.items() if due <= self.step and index not in taken]
         for index in [*taken, *expired]:
             self.remove(index)

@@ -38,6 +38,11 @@ class RolloutBatch:
         return self.groups + [group for group, _ in self.dropped]
 
 
+def _has_tokens_of(group: Group, version: int) -> bool:
+    parts = (part for sample in group for part in (sample, *sample.continuations))
+    return any(len(part.weight_versions) and part.weight_versions[-1] >= version for part in parts)
+
+
 class RolloutScheduler:
     """Each prompt taken from the stream gets the next index, and stays pending until it is trained or dropped."""
 
@@ -48,8 +53,13 @@ class RolloutScheduler:
         self._filter = load_filter(settings)
         size = settings.rollout_batch_size
         surplus = max(0, (settings.over_sampling_batch_size or 0) - size)
-        self._buffer: Buffer[Group] = Buffer(size, settings.max_staleness, settings.num_rollout, surplus)
+        self._buffer: Buffer[Group] = Buffer(
+            size, settings.max_staleness, settings.num_rollout, surplus, settings.mask_offpolicy_in_partial_rollout
+        )
+        self._overlaps = bool(settings.max_staleness or settings.partial_rollout)
         self._pending: dict[int, Prompt] = {}
+        self._carried: set[int] = set()
+        """The groups that an earlier step began, if only new tokens are trained on."""
         self._next_index = 0
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._batch = RolloutBatch()
@@ -97,6 +107,7 @@ class RolloutScheduler:
         for index in expired:  # They stay pending, and so are the first to start again.
             if task := self._tasks.pop(index, None):
                 task.cancel()
+        self._carried = set(buffer.due) if buffer.carries_over else set()
         done, self._batch = self._batch, RolloutBatch()
         done.groups, done.wait_time = list(taken.values()), time.perf_counter() - started
         done.rows |= {index: self._settle(index) for index in taken}
@@ -122,8 +133,8 @@ class RolloutScheduler:
             indices.append(self._next_index)
             self._pending[self._next_index] = prompt
             self._next_index += 1
-        # At staleness 0 all go in one call, so that the engines' batching does not depend on timing.
-        waves = [[index] for index in indices] if self._settings.max_staleness else [indices]
+        # Without overlap all go in one call, so that the engines' batching does not depend on timing.
+        waves = [[index] for index in indices] if self._overlaps else [indices]
         for wave in filter(None, waves):
             task = asyncio.create_task(self._produce(wave))
             for index in wave:
@@ -138,7 +149,7 @@ class RolloutScheduler:
             for index, group in zip(indices, groups, strict=True):
                 del self._tasks[index]
                 self._accept(index, group)
-            if self._settings.max_staleness:
+            if self._overlaps:
                 self._fill()
             else:
                 self._batch.reward_time += time.perf_counter() - started
@@ -147,6 +158,10 @@ class RolloutScheduler:
         self._changed.set()
 
     def _accept(self, index: int, group: Group) -> None:
+        if index in self._carried and not _has_tokens_of(group, self._buffer.step - 1):
+            self._carried.remove(index)  # It ended just before the update, so it stays pending, and starts again.
+            self._buffer.remove(index)
+            return
         reason = self._filter(group)
         if not reason:
             self._buffer.finished[index] = group

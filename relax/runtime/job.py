@@ -12,7 +12,7 @@ from relax.backends.export import export_model, is_export_of
 from relax.backends.models import model_folder
 from relax.checkpoint.store import Checkpoint, CheckpointStore
 from relax.config.settings import Settings
-from relax.errors import UsageError
+from relax.errors import RelaxError, UsageError
 from relax.importing import is_path
 from relax.jobs.connection import connect
 from relax.jobs.diagnostics import stack_dump_interval
@@ -20,6 +20,7 @@ from relax.jobs.visibility import refuse_transient_run_dir
 from relax.preflight.checks import preflight
 from relax.progress import progress
 from relax.record import Recorder, Run
+from relax.runtime.monitor import Stalled
 from relax.runtime.scaling import forget_request
 from relax.tasks import outside_event_loop
 from relax.training.plan import Plan, export_folder, format_report
@@ -96,6 +97,8 @@ def run_job(plan: Plan, checkpoint: Checkpoint | None) -> None:
         try:
             with outside_event_loop(), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
                 runner.run(run_until_stopped())
+        except Stalled as stall:
+            raise RelaxError(str(stall)) from None
         except (Halted, Interrupted) as stop:
             recorder.close("halted" if isinstance(stop, Halted) else "interrupted")
             raise

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import faulthandler
 import logging
 import os
 import time
@@ -21,10 +20,15 @@ from relax.backends.sync import Sender, WeightBucket, make_sender
 from relax.backends.sync.zero_copy import can_share
 from relax.checkpoint.store import Checkpoint
 from relax.config.settings import Settings
+from relax.errors import TrainerLost
+from relax.jobs.stacks import key_in_process, submission_id
 from relax.progress import without_bars
 from relax.record import Recorder
 from relax.rollout.openai_api import AgentSessions
+from relax.runtime.monitor import Monitor, trainer_stalled
 from relax.sample import Batch, TrainResult
+from relax.stacks.listener import note_progress
+from relax.stacks.snapshot import ALL_ROLES
 from relax.tasks import in_background
 from relax.training import wiring
 from relax.training.layout import Layout
@@ -39,6 +43,7 @@ class LocalTrainer:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self._settings, self.device = settings, "cuda:0" if layout.trainer_on_gpu else "cpu"
         self.both_fit = False
+        self.monitor = Monitor(key_in_process(), ALL_ROLES, settings.stall_timeout)
 
     def offload(self) -> None:
         self.both_fit = self.learner.offload()
@@ -50,10 +55,25 @@ class LocalTrainer:
 
     async def _call(self, method: Callable[..., T], *arguments: Any) -> T:
         """At staleness 0 nothing else has work to do, so the call stays on the caller's thread."""
-        if self._settings.max_staleness:
-            return await in_background(method, *arguments)
-        with torch.enable_grad():  # The caller, or a reward that runs a model, may have turned gradients off.
-            return method(*arguments)
+        async with self.in_time(method.__name__):
+            if self._settings.max_staleness:
+                return await in_background(method, *arguments)
+            with torch.enable_grad():  # The caller, or a reward that runs a model, may have turned gradients off.
+                return method(*arguments)
+
+    @contextlib.asynccontextmanager
+    async def in_time(self, action: str) -> AsyncIterator[None]:
+        """Holds work to --stall-timeout, whether it blocks the event loop or not."""
+        opening = trainer_stalled(seconds := self._settings.stall_timeout, action)
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                with self.monitor.blocking(opening):
+                    yield
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise TrainerLost(f"{opening} {await self.monitor.explain_stall()}") from None
+        note_progress()
 
     async def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
         return await self._call(self.learner.train, batch, step, kl_scale)
@@ -86,8 +106,9 @@ class LocalEngine:
         return [[replace(completion, seconds=seconds) for completion in group] for group in groups]
 
     async def prepare_for_training(self) -> None:
-        if self._layout.colocate:
+        if self._layout.colocate or (self._engine and self._settings.mask_offpolicy_in_partial_rollout):
             await self._pause()
+        if self._layout.colocate:
             await self._engine.offload(keep_weights=self._trainer.both_fit)
             self._trainer.learner.onload()
 
@@ -96,7 +117,8 @@ class LocalEngine:
             self._trainer.offload()
             await self._engine.onload()
         if self._engine:
-            await self.send_weights(version)
+            async with self._trainer.in_time("send weights"):
+                await self.send_weights(version)
 
     async def send_weights(self, version: int) -> None:
         await self._pause()
@@ -122,8 +144,8 @@ class LocalEngine:
         interrupt = [self._engine.abort()] if self._settings.partial_rollout else []
         await asyncio.gather(self._engine.begin_update(), *interrupt)
 
-    async def dump_stacks(self) -> None:
-        faulthandler.dump_traceback(file=2)
+    async def explain_stall(self) -> str:
+        return await self._trainer.monitor.explain_stall()
 
     async def close(self) -> None:
         if self._engine:
@@ -148,19 +170,22 @@ class LocalRuntime:
     async def start(self) -> None:
         layout, recorder = self._layout, self._recorder
         self.reward_models.load()
-        if recorder or not layout.engines:
+        if layout.ranks and (recorder or not layout.engines):
             self.trainers.load(self._checkpoint)
         if layout.colocate:  # An engine may need the memory to load.
             self.trainers.offload()
         if layout.engines:
             self.engines.load()
         if recorder:
-            recorder.log_event("trainer_started", dtype=self.dtype, pids=[os.getpid()])
+            if layout.ranks:
+                recorder.log_event("trainer_started", dtype=self.dtype, pids=[os.getpid()])
             for served in layout.served:
                 recorder.log_event("grader_started", role=served.role, pid=os.getpid())
-            if layout.engines:
+            if layout.engines and layout.ranks:
                 await self.engines.send_weights(self._checkpoint.step if self._checkpoint else 0)
+            if layout.engines:
                 recorder.log_event("engine_started", slot=0, pid=os.getpid())
+            self.trainers.monitor.start_watchdog()
             logger.info("Started %s, in this process.", layout)
 
     @contextlib.asynccontextmanager
@@ -169,8 +194,12 @@ class LocalRuntime:
             if self._settings.cpu_threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self._settings.cpu_threads)
-            stack.push_async_callback(self.reward_models.close)
-            stack.push_async_callback(self.engines.close)
+            monitor = self.trainers.monitor
+            stack.push_async_callback(monitor.wind_up, self.reward_models.close)
+            stack.push_async_callback(monitor.wind_up, self.engines.close)
+            if self._recorder:
+                stack.enter_context(monitor)
+                monitor.announce(self._recorder, submission_id(), one_machine=True)
             if any(each.has_agent for each in self._settings.variants()):
                 from relax.runtime.routes import agent_routes, serving
 

@@ -13,6 +13,8 @@ from relax.rollout.evaluation import Evaluation
 from relax.rollout.sources import Sources, StepBatch
 from relax.sample import TrainResult
 from relax.tasks import race
+from relax.training.bad_steps import BadStepKeeper
+from relax.training.gap_evidence import keep_gap_evidence
 from relax.training.plan import Plan
 from relax.training.protocols import Runtime
 from relax.training.saving import Saver
@@ -36,7 +38,7 @@ class _Timer:
 
     def metrics(self) -> dict[str, float]:
         whole = time.perf_counter() - self._started
-        return self._seconds | {"step_time_s": whole - self._seconds["checkpoint_time_s"]}
+        return self._seconds | {"step_time_s": whole - self._seconds.get("checkpoint_time_s", 0)}
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Loop:
     evaluate: Callable[[], Awaitable[Evaluation]]
     saver: Saver
     log: StepLogger
+    bad_steps: BadStepKeeper
     stop: Stop
     step: int = 0
     """The last complete step."""
@@ -58,7 +61,9 @@ class Loop:
         """After a failure that leaves the trainer sound, the last complete step is saved."""
         try:
             await self._train()
-        except (TrainerLost, Diverged):
+        except Diverged as error:
+            raise Diverged(f"{error} {self.bad_steps.after_divergence()}") from None
+        except TrainerLost:
             raise
         except Exception as error:
             try:
@@ -105,6 +110,9 @@ class Loop:
             self.kl_scale *= kl_adjustment(kl, settings.kl_target, settings.samples_per_step, settings.kl_horizon)
         self.step, self._state = step, self.sources.state() | {"kl_scale": self.kl_scale}
         self.log.step(step, batch, result.advantages, metrics)
+        if result.bad_update:
+            self.bad_steps.keep(*result.bad_update, batch)
+        keep_gap_evidence(self.plan, step, batch.trajectories, metrics)
 
     async def _peak_memory(self) -> dict[str, float]:
         peaks = {"controller": peak_memory_gb(), "rollout": self.runtime.engines.peak_memory_gb}
@@ -129,11 +137,8 @@ class Loop:
         try:
             return await race(self.stop.wait(), work)
         except TimeoutError:
-            await self.runtime.engines.dump_stacks()
-            seconds = self.plan.settings.stall_timeout
-            raise RelaxError(
-                f"{what} stalled: no group finished in {seconds:g} s (--stall-timeout). The engines' stacks are above."
-            ) from None
+            where, seconds = await self.runtime.engines.explain_stall(), self.plan.settings.stall_timeout
+            raise RelaxError(f"{what} stalled: no group finished in {seconds:g} s (--stall-timeout). {where}") from None
 
     async def _save(self, score: float | None) -> None:
         if self._state:
@@ -153,3 +158,16 @@ class Loop:
                 f"with --hf-checkpoint {good}/model{', once exported' * bool(self.plan.settings.lora_rank)}."
             )
         raise Halted(f"halted by --doctor-halt. {finding.line()} {advice}")
+
+
+class RolloutLoop(Loop):
+    """Under --debug-rollout-only. The weights never change, so nothing is saved, or evaluated again."""
+
+    async def _step(self, step: int) -> None:
+        timed = _Timer()
+        batch = await self._stoppable("the rollout", self.sources.next_batch(step))
+        self.step = step
+        self.log.step(step, batch, None, timed.metrics() | self.sources.progress() | await self._peak_memory())
+
+    def _due(self, interval: int | None) -> bool:
+        return False

@@ -8,12 +8,14 @@ from typing import Any
 from relax.backends import models
 from relax.checkpoint.identity import identity_of, refuse_changes
 from relax.checkpoint.store import Checkpoint
+from relax.config.debugging import STEP
 from relax.config.settings import Settings
 from relax.data.mixture import Prompts, stream_of
 from relax.data.prompts import PromptSet
+from relax.errors import UsageError
 from relax.rollout.scheduler import Score
 from relax.training.layout import Layout
-from relax.training.resuming import checkpoint_to_resume
+from relax.training.resuming import ON_SAVED_BATCHES, checkpoint_to_resume
 from relax.training.task import Task
 
 Report = list[tuple[str, str]]
@@ -46,6 +48,11 @@ class Plan:
         """The run's own latest checkpoint, or else that of --load. Raises if resuming it would corrupt the run."""
         if checkpoint := checkpoint_to_resume(self.settings, self.run_dir):
             refuse_changes(checkpoint.state["identity"], self.identity(), checkpoint.folder)
+            if checkpoint.state.get(ON_SAVED_BATCHES) and not self.settings.debug_train_only:
+                raise UsageError(
+                    f"{checkpoint.folder} was trained on saved batches, so it has no position in the data. To start "
+                    "from its weights, give its exported model as --hf-checkpoint."
+                )
             supply, examples = checkpoint.state["supply"], checkpoint.state.get("examples")
             cursors = (
                 [(self.prompts, supply["stream"]), (self.demonstrations, examples)]
@@ -59,8 +66,8 @@ class Plan:
 
 
 def export_folder(settings: Settings, step: int) -> Path | None:
-    name = (settings.save_hf or "").replace("{rollout_id}", str(step))
-    return Path(name).expanduser() if name else None
+    name = (settings.save_hf or "").replace(STEP, str(step))
+    return Path(name).expanduser() if name and not settings.debug_rollout_only else None
 
 
 def format_report(report: Report) -> str:

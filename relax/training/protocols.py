@@ -34,7 +34,8 @@ class EnginePool(Protocol):
     async def update_weights(self, version: int) -> None:
         """Gives every engine the trainer's weights."""
 
-    async def dump_stacks(self) -> None: ...
+    async def explain_stall(self) -> str:
+        """Logs the stacks, and says in a sentence where the work is stuck."""
 
 
 class RewardModels(Protocol):

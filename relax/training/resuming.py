@@ -10,6 +10,9 @@ from relax.data.records import VERSION
 from relax.errors import UsageError
 from relax.record.layout import read_manifest
 
+ON_SAVED_BATCHES = "on_saved_batches"
+"""Marks the state of a checkpoint that has no position in the data."""
+
 
 def _loaded(settings: Settings, run_dir: Path) -> Path | None:
     """The folder of --load, unless that is the run's own directory, which run scripts name before it exists."""
@@ -42,6 +45,8 @@ def as_set_up(settings: Settings, run_dir: Path) -> tuple[Settings, int]:
     for saved in (*CheckpointStore(run_dir).folders().values(), load, *CheckpointStore(load).folders().values()):
         with contextlib.suppress(ValueError):  # Choosing the checkpoint reports any damage.
             state = Checkpoint.read(saved).state
+            if state.get(ON_SAVED_BATCHES):
+                break
             cursor = state["supply"]["stream"] if state["supply"] else state["examples"]
             version = int(cursor["fingerprint"].split("-")[0])
             if version > VERSION:

@@ -23,12 +23,21 @@ SAVING_SHARE = 0.04
 """The largest share of a run's time for which timed saves may block the trainer."""
 
 
+def save_companions(plan: Plan, model: Path) -> None:
+    """The tokenizer, and the other files that a model's folder needs beside its weights."""
+    plan.task.tokenizer.save_pretrained(model)
+    source = model_folder(plan.settings.hf_checkpoint)
+    for file in (file for pattern in COMPANION_FILES for file in source.glob(pattern)):
+        shutil.copyfile(file, model / file.name)
+
+
 class Saver:
     """The trainer writes while the engines generate. Checksums, fsync and the commit run in the background."""
 
     def __init__(self, plan: Plan, trainers: TrainerGroup, log: StepLogger, saved_step: int) -> None:
         self._plan, self._trainers, self._log = plan, trainers, log
-        self._store, self._basis = CheckpointStore(plan.run_dir), {"identity": plan.identity(), **plan.scales}
+        self.identity = plan.identity()
+        self._store, self._basis = CheckpointStore(plan.run_dir), {"identity": self.identity, **plan.scales}
         self._last_begun, self._last_took = time.monotonic(), 0.0
         self._saved_step = saved_step
         self._written = asyncio.Event()
@@ -97,10 +106,7 @@ class Saver:
         logger.info("Saved %s", folder)
 
     def _commit(self, staged: Path, step: int, state: dict[str, Any], score: float | None, kept: list[int]) -> Path:
-        self._plan.task.tokenizer.save_pretrained(staged / "model")
-        source = model_folder(self._plan.settings.hf_checkpoint)
-        for file in (file for pattern in COMPANION_FILES for file in source.glob(pattern)):
-            shutil.copyfile(file, staged / "model" / file.name)
+        save_companions(self._plan, staged / "model")
         self._log.recorder.flush()  # A checkpoint must never be ahead of the metrics.
         folder = self._store.commit(staged, step, state, score)
         self._store.prune(self._plan.settings.keep_checkpoints, [*kept, self._plan.settings.sft_warmup_steps])

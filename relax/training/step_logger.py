@@ -69,10 +69,11 @@ class StepLogger:
             recorder.flush()
             self.doctor.preload(Run.open(recorder.run_dir).steps())
 
-    def step(self, step: int, batch: StepBatch, advantages: list[float], metrics: dict[str, Any]) -> None:
+    def step(self, step: int, batch: StepBatch, advantages: list[float] | None, metrics: dict[str, Any]) -> None:
         settings = self._settings
         if batch.rollout:
-            advantage_of = {t.sample: advantage for t, advantage in zip(batch.trajectories, advantages, strict=True)}
+            pairs = zip(batch.trajectories, advantages, strict=True) if advantages else ()
+            advantage_of = {t.sample: advantage for t, advantage in pairs}
             metrics = self._rollout(step, batch.rollout, advantage_of) | metrics
         metrics["tokens_per_s"] = sum(len(t.targets) for t in batch.trajectories) / metrics["step_time_s"]
         self.recorder.log_step(step, metrics)
@@ -90,7 +91,7 @@ class StepLogger:
 
     def _rollout(self, step: int, rollout: RolloutBatch, advantage_of: dict[int | None, float]) -> dict[str, float]:
         """Records its samples, and returns its metrics."""
-        settings, metrics = self._settings, of_rollout(rollout, step - 1)
+        settings, metrics = self._settings, of_rollout(rollout, 0 if self._settings.debug_rollout_only else step - 1)
         if settings.log_passrate:
             metrics |= pass_at_k(rollout.everything, settings)
         if len(self._sources) > 1:

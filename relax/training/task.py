@@ -166,7 +166,8 @@ class Task:
         if temperature is None:
             temperature = s.rollout_temperature if size > 1 else 0.0
         length, top_p = s.eval_max_response_len or s.rollout_max_response_len, s.eval_top_p or s.rollout_top_p
-        sampling = Sampling(length, temperature, top_p, s.rollout_top_k, self.stop_token_ids)
+        top_k = s.rollout_top_k if s.eval_top_k is None else s.eval_top_k
+        sampling = Sampling(length, temperature, top_p, top_k, self.stop_token_ids)
         # Keys left by an evaluation could round differently, and a resumed run would then not repeat an unbroken one.
         sampling = replace(sampling, cache_salt="evaluation")
         if not s.drivers:

@@ -15,9 +15,11 @@ from relax.rollout.evaluation import Evaluation, HeldOut, evaluate, evaluate_exa
 from relax.rollout.scheduler import RolloutScheduler
 from relax.rollout.sources import Sources
 from relax.tasks import race
-from relax.training.loop import Loop
+from relax.training.bad_steps import BadStepKeeper
+from relax.training.loop import Loop, RolloutLoop
 from relax.training.plan import Plan
 from relax.training.protocols import Runtime
+from relax.training.saved_batches import SavedBatches, SavingSources, files_to_save
 from relax.training.saving import Saver
 from relax.training.step_logger import StepLogger
 from relax.training.stopping import Stop
@@ -32,7 +34,9 @@ async def train(plan: Plan, runtime: Runtime, checkpoint: Checkpoint | None, rec
     saver = Saver(plan, runtime.trainers, log, step)
     # The reward workers start here, so that they import while the models load.
     with _sources(plan, runtime) as sources, evaluator(plan.settings, plan.task, plan.held_out, runtime) as evaluation:
-        loop = Loop(plan, runtime, sources, evaluation, saver, log, stop, step)
+        kind = RolloutLoop if plan.settings.debug_rollout_only else Loop
+        bad_steps = BadStepKeeper(plan, recorder, step, saver.identity["hf_checkpoint"])
+        loop = kind(plan, runtime, sources, evaluation, saver, log, bad_steps, stop, step)
         if checkpoint:
             sources.restore(checkpoint.state, step)
             loop.kl_scale = checkpoint.state["kl_scale"]
@@ -55,14 +59,15 @@ def _rewards(
 @contextlib.contextmanager
 def _sources(plan: Plan, runtime: Runtime) -> Iterator[Sources]:
     settings = plan.settings
-    if not settings.algorithm_spec.use_rollout:
-        yield Sources(settings, None, plan.prompts)
+    if not settings.samples_responses:
+        yield SavedBatches(plan) if settings.debug_train_only else Sources(settings, None, plan.prompts)
         return
     episodes = plan.task.training_episodes(runtime.engines.generate, runtime.sessions)
     with _rewards(settings, settings.by_source(), plan.prompts.sets, runtime) as rewards:
         scheduler = RolloutScheduler(settings, plan.prompts, episodes, plan.scoring(rewards.score))
         with contextlib.closing(scheduler):
-            yield Sources(settings, scheduler, plan.demonstrations)
+            files = files_to_save(settings, plan.run_dir)
+            yield SavingSources(plan, scheduler, files) if files else Sources(settings, scheduler, plan.demonstrations)
 
 
 @contextlib.contextmanager

@@ -119,7 +119,18 @@ def _smoothed(logits, smoothing):
     return F.binary_cross_entropy_with_logits(logits, torch.full_like(logits, 1 - smoothing))
 
 
+def _token_by_token(batch, now, base="old_log_probs", dual=math.inf):
+    """The clipped loss, with the dual clip of Ye et al., "Mastering Complex Control in MOBA Games"."""
+    means = []
+    for t, log_probs in zip(batch, now, strict=True):
+        advantage, ratios = float(t.fields["advantages"][0]), (log_probs - torch.tensor(t.fields[base])).exp()
+        means.append(-advantage * (ratios.clamp(max=1.2) if advantage > 0 else ratios.clamp(0.8, dual)).mean())
+    return torch.stack(means).mean()
+
+
 WRITTEN_OUT = [
+    ({"eps_clip_c": 1.1}, lambda batch, now: _token_by_token(batch, now, dual=1.1)),
+    ({"use_rollout_logprobs": True}, lambda batch, now: _token_by_token(batch, now, "rollout_log_probs")),
     ({"algorithm": "sft"}, lambda batch, now: -torch.cat(now).mean()),
     ({"algorithm": "dpo"}, lambda batch, now: -F.logsigmoid(0.1 * _margins(batch, now)).mean()),
     ({"algorithm": "dpo", "label_smoothing": 0.2, "dpo_beta": 2}, lambda b, now: _smoothed(2 * _margins(b, now), 0.2)),
@@ -304,3 +315,23 @@ def test_truncation_keeps_the_first_stop_token_and_log_probs_follow_the_temperat
     logits = torch.randn(3, 4, 10)
     expected = torch.distributions.Categorical(logits=logits / 0.7).log_prob(tokens)
     torch.testing.assert_close(functional.log_probs_from_logits(logits, tokens, 0.7, chunk_size=5), expected)
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "expected"),
+    [("sample", [[1 / 6, 1 / 6], [0, 0, 1 / 3], [0]]), ("token", [[1 / 3, 1 / 3], [0, 0, 1 / 3], [0]])],
+)
+def test_tokens_of_older_weights_can_be_masked(aggregation, expected):
+    settings = Settings(partial_rollout=True, mask_offpolicy_in_partial_rollout=True, loss_aggregation=aggregation)
+    shapes = ((2, 0), (3, 2), (1, 1))
+    batch = [Trajectory(np.zeros(size + 1), np.arange(1, size + 1), on_policy_from=old) for size, old in shapes]
+    (update,) = plan_updates(batch, [], settings)
+    assert [t.fields["weights"].tolist() for t in update] == list(map(pytest.approx, expected))
+
+
+def test_the_critic_may_have_a_warm_up_of_its_own():
+    settings = Settings(
+        algorithm="ppo", lr=1, critic_lr=8, lr_warmup_fraction=0.5, critic_lr_warmup_iters=4, num_rollout=4
+    )
+    assert [learning_rates(settings, step) for step in (1, 2, 3)] == [[0.5], [1], [1]]
+    assert [learning_rates(settings.for_critic(), step) for step in (1, 2, 3)] == [[2], [4], [6]]

@@ -71,3 +71,23 @@ def test_a_step_equals_plain_grpo(tiny_model, tmp_path, options):
     assert metrics["trained_tokens"] == sum(tokens) - (0 if settings.use_kl_loss else sum(tokens[4:7]))
     assert (metrics["ratio_p95"] != 1) == (settings.updates_per_step > 1)
     assert ("kl_mean" in metrics) == settings.needs_reference
+
+
+@pytest.mark.parametrize("use_rollout_logprobs", [False, True])
+def test_the_clip_fraction_counts_the_tokens_that_the_loss_clips(tiny_model, use_rollout_logprobs):
+    """The engine gives each first token e^-1 of the trainer's probability, which is beyond the upper bound."""
+    sizes = {"rollout_batch_size": 3, "n_samples_per_prompt": 4, "entropy_coef": 0.01}
+    settings = Settings(hf_checkpoint=tiny_model, use_rollout_logprobs=use_rollout_logprobs, **sizes)
+    batch = random_batch()
+    with torch.no_grad():
+        sampled = [values.numpy() for values in padded_scores(stock_model(tiny_model), batch)[0]]
+    for t, reward, values in zip(batch, REWARDS, sampled, strict=True):
+        values[0] -= 1
+        t.reward, t.fields = reward, {"rollout_log_probs": values}
+
+    metrics = train_step(TorchTrainer(settings, Rank()), batch, settings, 1).metrics
+
+    above_their_groups_mean = 4
+    expected = use_rollout_logprobs * above_their_groups_mean / sum(map(len, sampled))
+    assert metrics["clip_fraction"] == pytest.approx(expected)
+    assert metrics["logprob_gap_max"] == pytest.approx(1, abs=1e-4)

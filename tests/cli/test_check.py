@@ -35,7 +35,7 @@ def test_it_spells_out_the_data_the_batch_and_the_memory(relax, job, tiny_model)
     )
     assert report["Data"].startswith("10 rows; prompts have 25 to 25 tokens") and "3.50 epochs" in report["Data"]
     assert report["Held out"].startswith("eval: 3 rows") and report["Reward"] == "exact\n"
-    assert re.match(r"about [\d.]+ GB a trainer rank; [\d.]+ GB an engine", report["Memory"])
+    assert re.match(r"about [\d.]+ GiB a trainer rank; [\d.]+ GiB an engine", report["Memory"])
     assert not {"Stood in", "Not checked", "Warning"} & set(report)
     assert sorted(path.name for path in Path().iterdir()) == ["data.jsonl", "held.jsonl", "job.yaml"]
 

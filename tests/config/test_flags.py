@@ -60,7 +60,7 @@ def test_a_path_may_be_relative_to_the_file(yaml_file, tmp_path):
 
 
 def test_the_command_line_of_a_gpu_run_script():
-    settings, arguments = parse(
+    settings, _ = parse(
         *("--resource", '{"actor": [1, 8], "rollout": [1, 8]}', "--advantage-estimator", "grpo", "--fully-async"),
         *("--sglang-mem-fraction-static", "0.7", "--sglang-cuda-graph-bs", "1", "2", "--sglang-disable-radix-cache"),
         *(
@@ -82,7 +82,6 @@ def test_the_command_line_of_a_gpu_run_script():
     }
     assert settings.eval_prompt_data == {"aime": "a.jsonl", "gsm": "g.jsonl"}
     assert (settings.max_staleness, settings.use_tis) == (1, True)
-    assert sorted(arguments.not_needed) == ["--megatron-to-hf-mode", "--use-health-check"]
 
 
 @pytest.mark.parametrize(

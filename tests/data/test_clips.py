@@ -114,6 +114,7 @@ def test_a_frame_keeps_its_shape_within_the_limit():
     assert frame_size(1080, 1920, 256, 32) == (384, 672)
     assert frame_size(240, 320, 256, 32) == (256, 320)
     assert frame_size(2, 8000, 16, 32) == (32, 512)
+    assert frame_size(64, 128, 256, 32, 32) == (128, 256) == frame_size(64, 128, 32, 32, 64)
     assert video_of(movie(FRAMES), video_max_token_num=2).frames.shape == (6, 32, 32, 3)
 
 

@@ -63,7 +63,7 @@ def test_commands_parse(command, monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", stop_once_parsed)
-    words = shlex.split(command.removesuffix("\\"), comments=True)[1:]
+    words = shlex.split(command.removesuffix("\\").partition(" > ")[0], comments=True)[1:]
     words = [OUR_SCRIPT if word == "my-run-script.sh" else word for word in words]
     if words == ["check"]:  # It parses nothing. tests/cli/test_check.py runs it.
         return
@@ -93,12 +93,13 @@ def test_code_blocks_are_well_formed(page):
 
 
 def test_training_flags_in_advice_and_skills_exist(capsys):
-    with pytest.raises(SystemExit):
-        main(["train", "--help"])
+    for command in ("train", "explain"):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
     known = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
     named = set(re.findall(r"--[a-z-]+", " ".join(cause.advice for cause in CAUSES.values())))
     named |= {flag for skill in SKILLS for flag in re.findall(r"`(--[a-z-]+)`", skill.read_text())}
-    assert {flag for flag in named - known if not flag.startswith("--sglang-")} == {"--pid"}  # That one is py-spy's.
+    assert {flag for flag in named - known if not flag.startswith("--sglang-")} == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(ROOT)))

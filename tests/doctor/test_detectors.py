@@ -33,15 +33,15 @@ def test_a_small_noisy_batch_raises_no_alarm_at_any_step(skill):
     assert [live_alarms(grpo_rows(skill, seed)) for seed in range(8)] == [{}] * 8
 
 
-def test_the_same_symptoms_are_info_when_solved_and_critical_when_collapsed(tmp_path):
+def test_the_same_symptoms_are_left_out_when_solved_and_critical_when_collapsed(tmp_path):
     solved = grpo_rows(np.r_[np.linspace(-2, 9, 20), [9] * 20])
     collapsed = [
         row | {"reward_mean": 0.0, "reward_min": 0.0, "reward_max": 0.0} if row["step"] > 20 else row for row in solved
     ]
     symptoms = {"ENTROPY_COLLAPSE", "DEGENERATE_GROUPS", "ADV_COLLAPSE", "REWARD_STD_DEATH"}
-    for rows, severity in ((solved, "info"), (collapsed, "critical")):
-        findings = diagnose(record(tmp_path / severity, rows)).findings
-        assert {(f.signature_id, f.severity) for f in findings} == {(name, severity) for name in symptoms}
+    good, bad = diagnose(record(tmp_path / "solved", solved)), diagnose(record(tmp_path / "collapsed", collapsed))
+    assert good.solved and good.findings == [] and not bad.solved
+    assert {(f.signature_id, f.severity) for f in bad.findings} == {(name, "critical") for name in symptoms}
 
 
 @pytest.mark.parametrize("reward", [0.0, 0.5, 1.0])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
+from relax.cli.main import main
 from relax.config.doctor import DoctorSettings
 from relax.config.section import flag
 from relax.config.settings import Settings
@@ -21,11 +22,13 @@ from tests.doctor.simulated import alarms_of, record, rows_of
 PAGE = (Path(__file__).parents[2] / "docs" / "doctor.md").read_text()
 
 
-def test_remedies_name_settings_that_exist():
-    flags = {flag(name) for name in Settings.model_fields}
+def test_remedies_name_settings_that_exist(capsys):
+    with pytest.raises(SystemExit):
+        main(["explain", "--help"])
+    flags = {flag(name) for name in Settings.model_fields} | set(re.findall(r"--[a-z]+", capsys.readouterr().out))
     for name, signature in SIGNATURES.items():
         named = set(re.findall(r"--[a-z][a-z-]+", " ".join(signature.remedies)))
-        assert named and named <= flags, name
+        assert named <= flags and (named or name == "STRAGGLER"), name  # No setting mends a slow device.
 
 
 def test_the_page_explains_every_signature_and_threshold():
@@ -64,9 +67,8 @@ def test_a_three_step_run_says_what_could_not_be_judged(tmp_path):
     synthesize(tmp_path, steps=3)
     diagnosis = diagnose(Run.open(tmp_path))
     assert diagnosis.findings == []
-    assert (
-        set(SIGNATURES) - set(diagnosis.not_judged) == {"GRADER_FAILING", "SOURCE_REGRESSION"} and diagnosis.judged == 1
-    )
+    assert set(SIGNATURES) - set(diagnosis.not_judged) == {"GRADER_FAILING", "SOURCE_REGRESSION", "STRAGGLER"}
+    assert diagnosis.judged == 1
     assert diagnosis.not_judged["KL_BLOWUP"] == "needs 6 finite values of kl_mean, and has 3"
 
 
@@ -94,6 +96,7 @@ def test_no_series_however_odd_breaks_a_detector(tmp_path):
         *Run.open(tmp_path).columns(),
         *(f"kl_positional.{i}" for i in range(4)),
         *(f"reward_by_source.{i}" for i in range(2)),
+        *("slowest_rank", "slowest_rank_lag", "slowest_engine", "slowest_engine_lag"),
     ]
     random = np.random.default_rng(0)
     odd = [0.0, 0.0, 1.0, -1.0, 1e-300, 1e30, 1e59, -1e59, 1e300, np.inf, np.nan, 0.5]

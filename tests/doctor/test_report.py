@@ -185,7 +185,7 @@ def test_sources_standard_errors_and_changed_prompts_are_shown_as_text_on_a_phon
     assert re.fullmatch(r"steps? [\d to]+: 0.75", rewards.locator("output").first.inner_text())
 
     page.mouse.move(0, 0)
-    charts = page.locator("#metrics .chart")
+    charts = page.locator(".curves .chart")
     assert charts.locator("output").all_inner_texts() == ["0.6", "0.5 ± 0.12"]
     line, band = (
         [float(point.split(",")[1]) for point in charts.last.locator(shape).get_attribute("points").split()]

@@ -33,7 +33,7 @@ def test_the_doctor_the_report_and_the_closing_line_give_the_figures(tmp_path, c
     ids=["too short", "slow and steady", "solved at once"],
 )
 def test_other_runs_are_left_alone(rewards):
-    assert closing_line(rows_of(reward_mean=rewards)) == "Doctor: nothing looks wrong."
+    assert closing_line(rows_of(reward_mean=rewards)).lower().endswith(" nothing looks wrong.")
 
 
 @pytest.mark.parametrize("steps", [30, 100])

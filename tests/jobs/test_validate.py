@@ -59,10 +59,15 @@ def test_triage_names_a_trainer_that_hangs_and_is_then_killed(laptop, tiny_model
     os.kill(trainer, signal.SIGSTOP)
     try:
         assert cause() == "stalled"
+        found = json.loads(laptop.run("relax", "stacks", job_id, "--seconds", 1, "--json", status=1).stdout)
+        assert [(culprit["name"], culprit["pid"]) for culprit in found["culprits"]] == [("rank 0", trainer)]
+        assert {"the controller", "engine 0"} < {process["name"] for process in found["processes"]}
+        assert [job["id"] for job in running(laptop)] == [job_id]
     finally:
         os.kill(trainer, signal.SIGKILL)
     until(lambda: f"Job '{job_id}' failed" in log.read_text())
     assert cause() == "native_crash"
+    assert "has ended" in laptop.run("relax", "stacks", job_id, status=2).stderr
 
 
 def test_it_gives_up_after_three_failures_with_a_report_of_each(laptop):

@@ -1,9 +1,11 @@
 import json
+import re
 import signal
 import socket
 import subprocess
 import sys
 import traceback as tracebacks
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,11 @@ from relax.logs.triage import triage
 from tests.logs.helpers import CORPUS, DRIVER_DIES, NOISE, TIMEOUT, by, diagnose, steps, traceback
 
 CASES = [json.loads(line) for line in (CORPUS / "cases.jsonl").read_text().splitlines()]
+REPORTED = [
+    pytest.param(labels.parent, case, id=f"{labels.parent.name}-{case['file']}")
+    for labels in sorted(CORPUS.parent.glob("reported*/cases.jsonl"))
+    for case in map(json.loads, labels.read_text().splitlines())
+]
 
 
 def messages():
@@ -38,6 +45,14 @@ def test_corpus(case):
         assert diagnosis.line in diagnosis.context
 
 
+@pytest.mark.parametrize(("folder", "case"), REPORTED)
+def test_reported_failures(folder, case):
+    diagnosis = triage([(folder / case["file"]).read_bytes()])
+    assert (diagnosis.cause == case["cause"]) != case.get("missed", False)
+    assert (case["root_line"] or "") in (diagnosis.line or "")
+    assert case.get("advice", "") in (diagnosis.advice or "")
+
+
 @pytest.mark.parametrize(("cause", "text"), list(messages()))
 def test_a_message_names_its_cause_alone_and_before_a_cascade(cause, text):
     assert diagnose(text).cause == cause
@@ -49,7 +64,14 @@ def test_a_message_names_its_cause_alone_and_before_a_cascade(cause, text):
 
 
 def test_the_table_has_every_label():
-    assert set(CAUSES) == {case["cause"] for case in CASES} - {"none"} | {"stalled", "unknown"}
+    labels = {case["cause"] for case in CASES} | {message.values[0] for message in messages()}
+    assert set(CAUSES) == labels - {"none"} | {"stalled", "doctor_halt"}
+
+
+def test_the_docs_list_every_cause_and_whether_to_retry():
+    table = (Path(__file__).parents[2] / "docs/logs.md").read_text().partition("| Cause |")[2].partition("\n\n")[0]
+    listed = {name: bool(retry) for name, retry in re.findall(r"\| `(\w+)` \|.*\| (yes )?\|", table)}
+    assert listed == {name: cause.retryable for name, cause in CAUSES.items()}
 
 
 def raised_by(action):
@@ -93,6 +115,28 @@ def test_faults_of_torch_and_pyarrow(tmp_path):
     assert raised_by(lambda: torch.multinomial(nan, 1)) == "nan_loss"
     assert raised_by(lambda: torch.empty(1 << 58)) == "host_oom"
     assert raised_by(lambda: pyarrow.parquet.read_table(tmp_path / "rows.parquet")) == "bad_data"
+
+
+def test_damaged_checkpoints_and_tokens_that_the_embedding_lacks(tmp_path):
+    import safetensors.torch
+    import torch
+
+    layer = torch.nn.Linear(8, 8)
+    formats = [(torch.save, torch.load), (safetensors.torch.save_file, safetensors.torch.load_file)]
+    for save, load in formats:
+        save(layer.state_dict(), file := tmp_path / "weights")
+        whole = file.read_bytes()
+        for damaged in (b"", whole[:-100], b"version https://git-lfs.github.com/spec/v1\n"):
+            file.write_bytes(damaged)
+            assert raised_by(partial(load, file)) == "bad_checkpoint"
+    saved = torch.optim.Adam([layer.weight]).state_dict()
+    assert raised_by(lambda: torch.optim.Adam(layer.parameters()).load_state_dict(saved)) == "bad_checkpoint"
+    assert raised_by(lambda: torch.nn.Embedding(4, 2)(torch.tensor([4]))) == "token_out_of_vocab"
+
+
+def test_running_out_of_open_files():
+    code = "from resource import *; setrlimit(RLIMIT_NOFILE, (16, 16)); [open('/dev/null') for _ in 'x' * 20]"
+    assert triage([subprocess.run([sys.executable, "-c", code], capture_output=True).stderr]).cause == "process_limit"
 
 
 @pytest.mark.parametrize("healthy", [case["file"] for case in CASES if case["cause"] == "none"])

@@ -35,6 +35,8 @@ def test_interleaved_tracebacks_are_joined_per_actor():
         "[36m(A pid=4)[0m ",
         "[2026-01-01 10:00:00] (A pid=4) ",
         "  | ",
+        "Tue May 20 21:16:06 2025[1,0]<stdout>:",
+        "ERROR 2026-01-01T10:00:00.123456789Z ",
     ],
 )
 def test_prefixes(prefix):
@@ -71,6 +73,8 @@ def test_prefixes(prefix):
         (by("A pid=1", "CUDA out of memory, retrying with half") + steps(1) + TIMEOUT, "nccl_timeout"),
         (by("A pid=1", traceback("ZeroDivisionError: x")) + by("B pid=2", traceback(OOM)), "cuda_oom"),
         ("WARNING: Connection refused, retrying\n" + traceback(OOM), "cuda_oom"),
+        # A routine notice does not excuse the traceback after it.
+        (by("A pid=1", "WARNING: Falling back to eager\n" + traceback("ImportError: x")) + TIMEOUT, "import_error"),
         # An asynchronous trainer takes one more step on what it has.
         (by("A pid=1", traceback(OOM)) + steps(5) + TIMEOUT + DRIVER_DIES, "cuda_oom"),
         (by("A pid=1", traceback("TypeError: x")) + steps(5, 6) + DRIVER_DIES, "user_code_error"),
@@ -133,6 +137,39 @@ def test_healthy_logs_are_not_flagged_even_with_no_step_after_the_scare(log):
         "advice": None,
         "retryable": False,
     }
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (["/job/mine/train.py"], "user_code_error"),
+        (["/job/mine/train.py", "/job/verl/workers/actor.py"], "bad_config"),
+        (["/job/slime/train.py"], "bad_config"),
+        (["/job/verl/workers/actor.py", "/job/verl/mine/hook.py"], "user_code_error"),
+        (["/job/verl/workers/actor.py", "/env/site-packages/transformers/x.py"], "version_mismatch"),
+        (["/job/verl/workers/actor.py", "/job/hook.py", "/env/site-packages/transformers/x.py"], "user_code_error"),
+        (["/tmp/ray/session_1/_ray_pkg_1/hook.py", "/usr/lib/python3.12/re/__init__.py"], "user_code_error"),
+    ],
+)
+def test_an_exception_is_the_users_only_if_their_code_led_to_it(files, cause):
+    frames = "".join(f'  File "{file}", line 7, in run\n' for file in files)
+    assert diagnose(f"Traceback (most recent call last):\n{frames}TypeError: not iterable\n").cause == cause
+
+
+@pytest.mark.parametrize(
+    ("done", "ending", "cause"),
+    [
+        (20, "Job 'raysubmit_1' succeeded\n", "ended_early"),
+        (20, "(T pid=1) wandb: Run summary:\n", "ended_early"),
+        (20, "", "none"),
+        (99, "Job 'raysubmit_1' succeeded\n", "none"),
+        (20, "(T pid=1) Final validation metrics: {}\nJob 'raysubmit_1' succeeded\n", "none"),
+        (20, traceback(OOM) + "(T pid=1) wandb: Run summary:\n", "cuda_oom"),
+    ],
+)
+def test_a_job_that_winds_down_short_of_its_steps(done, ending, cause):
+    bar = f"(T pid=1) Training Progress:  {done}%|##   | {done}/100 [10:00<40:00, 30.0s/it]\n"
+    assert diagnose(steps(done), bar, ending).cause == cause
 
 
 def test_an_unknown_failure_shows_its_first_fatal_line():

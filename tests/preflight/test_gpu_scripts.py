@@ -24,7 +24,8 @@ SHIPPED = {
 
 @pytest.mark.parametrize("name", sorted(file.name for file in SCRIPTS.glob("*gpu*.sh")))
 def test_every_shipped_gpu_script_passes_and_says_what_was_stood_in(relax, name):
-    report = relax.report("check", SCRIPTS / name)
+    report = relax.report("check", SCRIPTS / name, "--gpu-memory-gb", 80)
+    assert "on a GPU of 80 GB" in report["Memory"] and "counted by running" in report["Memory"]
     size, placement = SHIPPED[name]
     assert f"about {size} parameters" in report["Model"] and placement in report["Placement"]
     assert all(word in report["Stood in"] for word in ("config", "tokenizer", "dapo-math-17k.jsonl", "aime-2024.jsonl"))

@@ -58,6 +58,33 @@ def test_a_script_neither_ends_processes_nor_loses_files(read):
     assert Path("live.log").read_text() == "step 1" and Path("checkpoint").exists()
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "pip install a-package",
+        "python3 -m pip install a-package",
+        "hf download a/model --local-dir model",
+        "wget http://127.0.0.1:1/data",
+        "git clone http://127.0.0.1:1/repository",
+        "python tools/convert_to_torch_dist.py",
+        "echo a-package | xargs pip3 install",
+        "PATH=$PWD/real:$PATH; apt-get install -y a-package",
+    ],
+)
+def test_a_script_downloads_and_installs_nothing(read, command, monkeypatch, tmp_path):
+    (tmp_path / "real").mkdir()
+    for name in ("pip", "pip3", "python", "python3", "hf", "wget", "git", "apt-get"):
+        (tmp_path / "real" / name).write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+        (tmp_path / "real" / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path / "real"), prepend=":")
+    assert read(f"set -e\n{command}\n{SUBMIT} --seed 1").arguments[:2] == ["--seed", "1"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_program_may_compute_a_flag(read):
+    assert read(f"{SUBMIT} --seed $(python3 -c 'print(6 * 7)')").arguments[:2] == ["--seed", "42"]
+
+
 def test_a_script_that_hangs_is_ended_with_what_it_started(read, monkeypatch):
     monkeypatch.setattr(script, "SECONDS", 1)
     with pytest.raises(UsageError, match="ran for 1 s without submitting"):
@@ -75,7 +102,8 @@ def test_a_failing_script_gives_its_last_lines_but_not_its_trace(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("ray job submit -- python3 train.py --lr 1", "submits `python3 train.py`, which is not Relax"),
+        ("ray job submit -- python3 fit.py --lr 1", "submits `python3 fit.py`, which is not a trainer that Relax"),
+        (f"{SUBMIT} --seed 1\n  --lr 1", "job.sh, line 2: bash runs --lr as a command"),
         ("", "status 0 without submitting"),
         (f"set -e\r\n{SUBMIT}\r\n", "Windows line endings"),
     ],

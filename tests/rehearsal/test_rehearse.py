@@ -41,7 +41,7 @@ def test_a_shipped_script_rehearses_from_its_shape_file(tmp_path, script, layout
     proved = "\n".join(re.findall(r"(?m)^Proved +(.*)", report))
     assert layout in proved and "the resume is exact" in proved and re.search(r"all \d+ weight tensors moved", proved)
     assert "gives 1 for stating the label, -1 for no answer" in proved
-    assert re.search(r"(?m)^Memory +about \d\d\.\d GB a trainer GPU", report)
+    assert re.search(r"(?m)^Memory +about \d\d\.\d GiB a trainer GPU", report)
     assert all(re.search(f"(?m)^{heading} ", report) for heading in ("Stood in", "Shrunk", "Not proved"))
 
     steps = [row for row in Run.open(tmp_path / "kept" / "run").steps() if row["step"]]

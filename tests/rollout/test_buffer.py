@@ -58,3 +58,14 @@ def test_quick_groups_overtake_a_slow_one_until_it_is_due():
     assert buffer.take() is None
     buffer.finished[0] = "slow"
     assert buffer.take() == ({0: "slow"}, [])
+
+
+def test_unfinished_surplus_is_carried_over_and_finished_surplus_is_not():
+    buffer = Buffer(batch_size=1, staleness=0, last_step=9, surplus=2, carries_over=True)
+    for index in range(buffer.vacancies()):
+        buffer.begin(index)
+    buffer.finished |= {1: "quick", 2: "quick too"}
+    assert buffer.take() == ({1: "quick"}, [2]) and buffer.vacancies() == 0
+    buffer.version = 1
+    buffer.finished[0] = "slow"
+    assert buffer.vacancies() == 2 and buffer.take() == ({0: "slow"}, [])

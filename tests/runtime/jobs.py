@@ -23,7 +23,8 @@ ROWS, BATCH = 12, 4
 def without_timings(rows):
     """As text, in which NaN equals itself."""
     kept = [
-        {k: v for k, v in row.items() if not re.search("timestamp|_time_s|_per_s|mfu|peak_memory", k)} for row in rows
+        {k: v for k, v in row.items() if not re.search("timestamp|_time_s|_per_s|mfu|peak_memory|slowest_", k)}
+        for row in rows
     ]
     return json.dumps(kept, sort_keys=True)
 

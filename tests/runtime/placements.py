@@ -15,9 +15,10 @@ async def placements(settings):
     placer.check_capacity(placer.layout)
     found = {"ranks": await placer.place_trainer()}
     found["engines"] = [await placer.place_engine(slot) for slot in range(placer.layout.engines)]
+    found["judges"] = [await placer.place_reward_model(each.role, each.gpus, 0) for each in placer.layout.served]
     placer.close()
     return {
-        role: [[f"{placement.ip}/{gpu}" for gpu in placement.gpus] for placement in each]
+        role: [[f"{part.ip}/{gpu}" for part in (first, *first.followers) for gpu in part.gpus] for first in each]
         for role, each in found.items()
     }
 

@@ -1,5 +1,6 @@
 """Runs that lose parts, or are killed outright, and must end as if nothing had happened."""
 
+import json
 import os
 import random
 import signal
@@ -11,7 +12,9 @@ import pytest
 import requests
 
 from tests.forked import relax
+from tests.logs.helpers import diagnose
 from tests.runtime.jobs import BATCH, ROWS, Job, without_timings
+from tests.stacks.parts import STUCK, line_of
 
 pytestmark = pytest.mark.cluster
 
@@ -105,7 +108,9 @@ def test_a_run_outlives_its_engine_its_router_and_its_trainer(tiny_model, tmp_pa
         job.signal(replica(job, "Router"), signal.SIGKILL)
         job.reach(6)
         assert job.log.count("\nstep ") == 6  # None was lost or repeated.
-        assert len(job.events("engine_lost")) == 2
+        _, frozen = job.events("engine_lost")
+        assert "The stacks show that engine 0 is stopped by a signal" in frozen["reason"]
+        assert f"is pid {engine['pid']} on 127.0.0.1." in frozen["reason"]
         job.until(lambda: job.events("checkpoint"))
         job.signal(job.events("trainer_started")[-1]["pids"][0], signal.SIGKILL)
         job.finish()
@@ -128,6 +133,11 @@ def test_engines_come_freeze_in_mid_request_and_go_and_sigterm_saves(tiny_model,
         def busy():
             return [e for e in requests.get(route, headers=headers, timeout=60).json()["engines"] if e["load"]]
 
+        healthy = relax("stacks", job.run_dir, "--seconds", 2, "--json")
+        names = {process["name"] for process in json.loads(healthy.stdout)["processes"]}
+        assert healthy.returncode == 0, healthy.stdout
+        assert names == {"the controller", "the controller's reward worker", "rank 0", "engine 0", "engine 1"}
+
         job.allow(2).until(lambda: len(busy()) == 2, pause=0)
         job.signal(actor.pid, signal.SIGSTOP)
         job.reach(3)
@@ -146,13 +156,19 @@ def test_engines_come_freeze_in_mid_request_and_go_and_sigterm_saves(tiny_model,
     assert relax("scale", job.run_dir, 2).returncode == 2
 
 
-def test_a_stalled_trainer_is_named_with_its_stacks(tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(HANG)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    with Job(tiny_model, tmp_path, "--num-rollout 1 --stall-timeout 10 --max-restarts 0") as job:
-        job.start(env=environment).finish(status=1)
-    assert "the trainer stalled: it took over 10 s (--stall-timeout) to save" in job.log
-    assert "in hung_disk" in job.log
+def test_a_stall_names_the_rank_that_the_others_wait_for(tiny_model, tmp_path):
+    flags = f'--num-rollout 9 --resource {{"actor":[3,0],"rollout":[1,0]}} --policy-loss {STUCK}:loss'
+    with Job(tiny_model, tmp_path, f"{flags} --stall-timeout 20 --max-restarts 0") as job:
+        job.start(env=os.environ | {"FAULT": "wait_later 2"}).finish(status=1)
+    found, pids = diagnose(job.log), job.events("trainer_started")[0]["pids"]
+    assert found.cause == "stalled"
+    assert found.line.startswith(
+        "relax: error: the trainer stalled: it took over 20 s (--stall-timeout) to train. The stacks show that rank 2 "
+        f"is in `wait_for_lock` (stuck.py:{line_of('lock.acquire')}), while ranks 0 and 1 wait in all-gather. "
+        f"Rank 2 is pid {pids[2]} on 127.0.0.1."
+    )
+    assert job.steps()[1]["slowest_rank"] in range(3)
+    assert not job.survivors()
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_save(tiny_model, tmp_path):

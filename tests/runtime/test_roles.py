@@ -109,6 +109,7 @@ def test_the_three_stages_run_from_chatllamas_files_and_resume(tiny_model, tmp_p
     started = {
         stage: {e["kind"] for e in run.events() if e["kind"].endswith("_started")} for stage, run in runs.items()
     }
-    assert started["reward"] == started["actor"] == {"trainer_started"} and len(started["rl"]) == 3
+    assert started["reward"] == started["actor"] == {"controller_started", "trainer_started"}
+    assert started["rl"] - started["actor"] == {"engine_started", "grader_started"}
     rewards = [row["reward_mean"] for row in runs["rl"].steps()]
     assert sum(rewards[-3:]) > sum(rewards[:3]) + 1

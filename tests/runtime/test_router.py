@@ -2,6 +2,7 @@
 
 import asyncio
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from fastapi.testclient import TestClient
@@ -48,7 +49,12 @@ class Pool:
     def ask(self, *groups):
         requests = [Request([mark], list(range(samples)), Sampling(10)) for mark, samples in groups]
         return asyncio.create_task(
-            generate(lambda method, *arguments: getattr(self.router, method)(*arguments), self.registry, requests)
+            generate(
+                lambda method, *arguments: getattr(self.router, method)(*arguments),
+                self.registry,
+                mock.Mock(),
+                requests,
+            )
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from relax.backends.megatron.blocks import Attention, DeltaNet, Experts, LatentAttention, Mlp
@@ -30,9 +31,14 @@ class Architecture:
     def of(cls, config: Any, layers: list[Layer], *, zero_centred_norms: bool = False) -> Architecture:
         return cls(config.hidden_size, config.vocab_size, config.rms_norm_eps, tuple(layers), zero_centred_norms)
 
+    @cached_property
+    def kinds(self) -> list[Layer]:
+        """The distinct layers, in the order in which they first appear."""
+        return list(dict.fromkeys(self.layers))
+
     def first(self, kind: type[Block]) -> Block | None:
         """The first block of a kind. In one model, those of a kind differ only in their windows."""
-        return next((block for layer in self.layers for block in layer if isinstance(block, kind)), None)
+        return next((block for layer in self.kinds for block in layer if isinstance(block, kind)), None)
 
     @property
     def experts(self) -> Experts | None:
@@ -49,6 +55,16 @@ class Architecture:
 
     def layer_parameters(self, layer: Layer) -> int:
         return layer.mixer.parameters(self.hidden) + layer.mlp.parameters(self.hidden) + 2 * self.hidden
+
+    def routed_parameters(self, layer: Layer) -> int:
+        """Of the layer's routed experts."""
+        return layer.mlp.count * layer.mlp.expert_parameters(self.hidden) if isinstance(layer.mlp, Experts) else 0
+
+    def unsplit_parameters(self, layer: Layer) -> int:
+        """Those that every tensor-parallel rank holds whole: the norms, the router, and the projections to latents."""
+        mixer, mlp = layer
+        latents = (mixer.query_rank or 0) + mixer.cached_values if isinstance(mixer, LatentAttention) else 0
+        return self.hidden * (2 + latents + (mlp.count if isinstance(mlp, Experts) else 0))
 
     @property
     def parameters(self) -> int:

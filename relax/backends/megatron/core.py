@@ -29,6 +29,7 @@ with warnings.catch_warnings(action="ignore"):
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.attention import SelfAttention
     from megatron.core.transformer.enums import AttnBackend
     from megatron.core.transformer.moe import fused_a2a, moe_utils
     from megatron.core.transformer.spec_utils import ModuleSpec
@@ -50,6 +51,7 @@ __all__ = [
     "ModuleSpec",
     "OptimizerConfig",
     "PackedSeqParams",
+    "SelfAttention",
     "TransformerConfig",
     "finalize_model_grads",
     "get_forward_backward_func",

@@ -1,18 +1,18 @@
-"""Whether a parallel layout fits a model and a number of ranks, and how much memory it takes."""
+"""Whether a parallel layout fits a model and a number of ranks."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from relax.backends.megatron.architecture import Architecture, Layer
-from relax.backends.megatron.blocks import DeltaNet, Experts
+from relax.backends.megatron.architecture import Architecture
+from relax.backends.megatron.blocks import Attention, DeltaNet
 from relax.backends.megatron.families import for_megatron
 from relax.backends.megatron.shape import check_shape
 from relax.backends.models import deep_stack_levels
-from relax.backends.sizes import tower_parameters
 from relax.config.megatron import MegatronSettings
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -20,7 +20,7 @@ from relax.errors import UsageError
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-__all__ = ["LOGITS_AT_ONCE", "Layout", "check_layout", "check_shape", "expert_tensor_ranks", "memory_per_rank"]
+__all__ = ["LOGITS_AT_ONCE", "Layout", "check_layout", "check_shape", "expert_tensor_ranks", "working_layouts"]
 
 LOGITS_AT_ONCE = 1 << 26
 """The maximum number of logits that a rank holds at one time."""
@@ -73,10 +73,10 @@ class Layout:
             return first + last if left == 0 else None
         return first + [left // others] * others + last if left > 0 and left % others == 0 else None
 
-    def faults(self, model: Architecture) -> list[str]:
+    def faults(self, model: Architecture, split_sizes: dict[str, int] | None = None) -> list[str]:
         tp, ep = f"--tensor-model-parallel-size {self.tp}", f"--expert-model-parallel-size {self.ep}"
         etp, ranks = f"--expert-tensor-parallel-size {self.etp}", f"the {self.world} trainer ranks (one a GPU)"
-        divisions = [(tp, self.tp, what, size) for what, size in _split_sizes(model).items()]
+        divisions = [(tp, self.tp, what, size) for what, size in (split_sizes or _split_sizes(model)).items()]
         divisions += [(f"TP {self.tp} x PP {self.pp} x CP {self.cp}", self.tp * self.pp * self.cp, ranks, self.world)]
         if (delta_net := model.first(DeltaNet)) and self.cp > 1:
             heads = delta_net.split_sizes.items()
@@ -93,6 +93,8 @@ class Layout:
                 ),
             ]
         faults = [f"{name} does not divide {what}" for name, size, what, total in divisions if total % size]
+        if (attention := model.first(Attention)) and (fault := attention.key_value_fault(self.tp)):
+            faults.append(f"{tp} {fault}")
         if experts and experts.biased and self.etp > 1:
             faults.append(f"{etp} cannot split experts that have biases")
         if self.ep > 1 and not model.experts:
@@ -123,12 +125,7 @@ class Layout:
 
 
 def _split_sizes(model: Architecture) -> dict[str, int]:
-    return {
-        what: size
-        for layer in dict.fromkeys(model.layers)
-        for block in layer
-        for what, size in block.split_sizes.items()
-    }
+    return {what: size for layer in model.kinds for block in layer for what, size in block.split_sizes.items()}
 
 
 def check_layout(settings: Settings, hf_config: PreTrainedConfig, world_size: int) -> str:
@@ -155,79 +152,40 @@ def check_layout(settings: Settings, hf_config: PreTrainedConfig, world_size: in
     return line
 
 
-def _nearest(wanted: Layout, model: Architecture, count: int = 3) -> list[Layout]:
+def working_layouts(
+    wanted: Layout, model: Architecture, expert_tensor_sizes: list[int] | None = None
+) -> Iterator[Layout]:
+    """Those on `wanted`'s ranks. If it has an uneven stage, so have they: no flag can take that back."""
     divisors = [size for size in range(1, wanted.world + 1) if wanted.world % size == 0]
-    working, split_sizes = [], _split_sizes(model).values()
-    for tp, pp, cp in itertools.product(divisors, repeat=3):
-        if wanted.world % (tp * pp * cp) or any(size % tp for size in split_sizes):
+    split_sizes, experts = _split_sizes(model), model.experts
+    for pp in divisors:
+        if not (staged := _with_stages(wanted, pp, len(model.layers))):
             continue
-        for ep, etp in itertools.product(divisors, repeat=2) if model.experts else [(1, tp)]:
-            layout = Layout(wanted.world, tp, pp, cp, ep, etp)
-            if len(model.layers) % pp:  # A shorter last stage, which also has the output layer, takes up the remainder.
-                layout = replace(
-                    layout, last_stage=max(1, len(model.layers) - math.ceil(len(model.layers) / pp) * (pp - 1))
-                )
-            if not layout.faults(model):
-                working.append(layout)
+        tiles = [(a, b) for a, b in itertools.product(divisors, repeat=2) if wanted.world % (a * b * pp) == 0]
+        of_experts = [
+            (ep, etp)
+            for ep, etp in tiles
+            if experts and experts.count % ep == 0 and etp in (expert_tensor_sizes or divisors)
+        ]
+        for tp, cp in (tile for tile in tiles if not any(size % tile[0] for size in split_sizes.values())):
+            for ep, etp in of_experts if experts else [(1, tp)]:
+                if not (layout := replace(staged, tp=tp, cp=cp, ep=ep, etp=etp)).faults(model, split_sizes):
+                    yield layout
 
+
+def _with_stages(wanted: Layout, pp: int, layers: int) -> Layout | None:
+    """A shorter last stage, which also has the output layer, takes up the remainder."""
+    if pp == 1 and (wanted.first_stage or wanted.last_stage):
+        return None
+    shorter = range(math.ceil(layers / pp), 0, -1) if pp > 1 else ()
+    choices = (replace(wanted, pp=pp, last_stage=last) for last in (wanted.last_stage, *shorter))
+    return next((layout for layout in choices if layout.stages(layers)), None)
+
+
+def _nearest(wanted: Layout, model: Architecture, count: int = 3) -> list[Layout]:
     def distance(layout: Layout) -> float:
         names = ("tp", "pp", "cp", "ep", "etp") if model.experts else ("tp", "pp", "cp")
         ratios = [getattr(layout, name) / getattr(wanted, name) for name in names]
         return sum(abs(math.log2(ratio)) + (ratio != 1) for ratio in ratios)
 
-    return sorted(working, key=distance)[:count]
-
-
-def memory_per_rank(settings: Settings, hf_config: PreTrainedConfig, world_size: int) -> float:
-    """Estimates the peak bytes on the fullest GPU, from the tensors alone: kernels and NCCL take a few GB more."""
-    check_layout(settings, hf_config, world_size)
-    model = for_megatron(hf_config)
-    layout = Layout.of(settings, model, world_size)
-    width = 4 if settings.dtype_on("cuda") == "float32" else 2
-    trained = not settings.lora_rank  # An adapter is too small to count.
-    held = width + 4 * trained + width * settings.loads_reference  # The weight, its fp32 gradient, the reference's.
-    updated = trained * (4 * (width == 2) + 8 * (not settings.optimizer_cpu_offload))  # Master weight and moments.
-    # A sequence longer than the budget still goes through in one piece.
-    longest = settings.longest_response + (settings.rollout_max_prompt_len or 0)
-    tokens = max(settings.pass_tokens, longest / layout.cp)
-    embedding = model.vocabulary * model.hidden / layout.tp
-
-    peaks, start = [], 0
-    for stage, count in enumerate(layout.stages(len(model.layers)) or []):
-        layers, start = model.layers[start : start + count], start + count
-        is_last = stage == layout.pp - 1
-        dense, experts = _layer_weights(model, layout, layers)
-        dense += embedding * (1 if model.tied and layout.pp == 1 else (stage == 0) + is_last)
-        state = dense * (held + updated / (layout.dp * layout.cp)) + experts * (held + updated / layout.expert_dp)
-        for tower, count in tower_parameters(hf_config).items() if stage == 0 and settings.may_have_media else ():
-            frozen = width * (1 + settings.loads_reference)
-            state += count * (frozen if settings.freezes(tower) else held + updated / (layout.dp * layout.cp))
-        state *= 1 + settings.algorithm_spec.use_critic
-        activations = _activations(settings, model, layout, layers, in_flight=layout.pp - stage) * tokens * width
-        head = embedding * (4 + width) + 3 * 4 * LOGITS_AT_ONCE if is_last else 0
-        peaks.append(state + activations + head)
-    return max(peaks)
-
-
-def _layer_weights(model: Architecture, layout: Layout, layers: tuple[Layer, ...]) -> tuple[float, float]:
-    """How many weights a rank holds of these layers: outside the routed experts, and in them."""
-    routed = sum(mlp.count * mlp.expert_parameters(model.hidden) for _, mlp in layers if isinstance(mlp, Experts))
-    return (sum(map(model.layer_parameters, layers)) - routed) / layout.tp, routed / (layout.ep * layout.etp)
-
-
-def _activations(
-    settings: MegatronSettings, model: Architecture, layout: Layout, layers: tuple[Layer, ...], in_flight: int
-) -> float:
-    """How many values are saved per token for the backward pass, with `in_flight` micro-batches in the pipeline."""
-    stream = model.hidden / (layout.tp if settings.sequence_parallel or model.experts else 1)
-    widths = [
-        mixer.activations + 4 * mlp.active_width + getattr(mlp, "top_k", 0) * 2 * model.hidden * layout.etp
-        for mixer, mlp in layers
-    ]
-    layer = 4 * stream + max(widths) / layout.tp
-    if settings.recompute != "full":
-        return in_flight * len(layers) * layer
-    count = min(settings.recompute_num_layers, len(layers))
-    if settings.recompute_method == "block":
-        return in_flight * (count * stream + (len(layers) - count) * layer) + layer
-    return in_flight * math.ceil(len(layers) / count) * stream + count * layer
+    return sorted(working_layouts(Layout(wanted.world), model), key=distance)[:count]

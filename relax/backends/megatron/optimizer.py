@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 from relax.backends.media.towers import tower_of
 from relax.backends.megatron import core
 from relax.backends.megatron.mapping import Local
+from relax.backends.protocols import BeforeStep
 from relax.config.settings import Settings
 
 Kind: TypeAlias = Literal["master", "exp_avg", "exp_avg_sq"]
@@ -114,11 +115,13 @@ class Optimizer:
                 self.shards[by_parameter[parameter]] = shard
 
     @torch.no_grad()
-    def step(self, lr: float, idle_towers: set[str]) -> tuple[float, float]:
+    def step(self, lr: float, idle_towers: set[str], before_step: BeforeStep | None = None) -> tuple[float, float]:
         """Returns the gradient's norm before clipping, and the size of the change relative to the weights."""
         self._add_up_partial_gradients()
         self._chain.prepare_grads()
         norm = self._gradient_norm()
+        if before_step:
+            before_step(norm)
         if not math.isfinite(norm):
             return norm, 0.0
         if self.shards and 0 < self._clip < norm:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ from relax.backends.megatron.process import building_on, join, select_device
 from relax.backends.megatron.replay import with_checked_routes
 from relax.backends.megatron.weights import Weights, hf_tensors, writing_together
 from relax.backends.models import load_config, model_folder
-from relax.backends.protocols import Rank, Update
+from relax.backends.protocols import BeforeStep, Rank, Update
 from relax.backends.quantization import without_quantization
 from relax.backends.skeleton import skeleton
 from relax.backends.tensor_files import TensorFiles
@@ -103,10 +104,10 @@ class MegatronTrainer:
         with self._adapter.switched_off() if self._adapter and as_base else contextlib.nullcontext():
             return self._run(model, batch, None, budget, reference)[1]
 
-    def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
+    def update(self, batch: Batch, loss: Loss, lr: float, before_step: BeforeStep | None = None) -> Update:
         self.onload()
         total, log_probs, entropy = self._run(self._policy, batch, loss, self._settings.pass_tokens)
-        grad_norm, ratio = self._optimizer.step(lr, idle_towers(batch))
+        grad_norm, ratio = self._optimizer.step(lr, idle_towers(batch), before_step)
         if self._adapter:
             self._adapter.merge()
         return Update(total, grad_norm, log_probs, entropy, ratio)
@@ -179,35 +180,45 @@ class MegatronTrainer:
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._offloaded.readable(tensor) if self._offloaded else tensor
 
+    def save_weights(self, folder: Path) -> None:
+        select_device(self._device)
+        if self._adapter:
+            self._trained.write(folder, functools.partial(self._own_state, "master"), torch.float32, ADAPTER_FILE)
+        else:
+            self._weights.write(folder, self._own_weight, self._policy.config.params_dtype)
+        with writing_together(folder):
+            if dist.get_rank() == 0:
+                self._describe(folder)
+
+    def weight_bytes(self) -> int:
+        weights, width = (
+            (self._trained, 4) if self._adapter else (self._weights, self._policy.config.params_dtype.itemsize)
+        )
+        return width * sum(math.prod(tensor.shape) for tensor in weights.tensors)
+
     def save(self, folder: Path) -> None:
         """Everything is stored unsharded and under Hugging Face's names, so any parallel layout can load it."""
-        select_device(self._device)
+        self.save_weights(folder / "model")
         dtype = self._policy.config.params_dtype
-        if self._adapter:
-            masters = functools.partial(self._own_state, "master")
-            self._trained.write(folder / "model", masters, torch.float32, ADAPTER_FILE)
-        else:
-            self._weights.write(folder / "model", self._own_weight, dtype)
         kinds: list[Kind] = ["exp_avg", "exp_avg_sq"]
         for kind in kinds if dtype == torch.float32 or self._adapter else ["master", *kinds]:
             state = functools.partial(self._own_state, kind)
             self._trained.write(folder / "optimizer" / kind, state, torch.float32)
         with writing_together(folder):
             if dist.get_rank() == 0:
-                self._describe(folder)
+                stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
+                (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
 
     def _describe(self, folder: Path) -> None:
-        stamp = {"format": CHECKPOINT_FORMAT, "steps": self._optimizer.steps}
-        (folder / "optimizer" / "megatron.json").write_text(json.dumps(stamp))
         if self._adapter:
-            self._adapter.save_config(folder / "model")
+            self._adapter.save_config(folder)
             return
         config = without_quantization(self._hf_config)
         config.dtype = self._policy.config.params_dtype
-        config.save_pretrained(folder / "model")
-        carry_over(self._folder, folder / "model", config)
+        config.save_pretrained(folder)
+        carry_over(self._folder, folder, config)
         if (generation := self._folder / "generation_config.json").exists():
-            (folder / "model" / generation.name).write_bytes(generation.read_bytes())
+            (folder / generation.name).write_bytes(generation.read_bytes())
 
     def load(self, folder: Path) -> None:
         steps = _saved_steps(folder)

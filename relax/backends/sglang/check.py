@@ -129,7 +129,8 @@ def check_model(settings: Settings, config: PreTrainedConfig, ranks: int, *, upd
         raise UsageError(f"{fault}. --rollout-backend torch can run it.")
     if updated and (quantization := unreadable_quantization(config)):
         raise UsageError(f"Relax cannot update a model with {quantization} in SGLang. Start from unquantized weights.")
-    heads = text.num_attention_heads
+    if not (heads := getattr(text, "num_attention_heads", None)):
+        raise UsageError(f"Relax cannot run {config.model_type}, which has no attention heads, in SGLang.")
     groups = getattr(text, "num_key_value_heads", None) or heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0 and not (groups % size and size % groups)]
     # Under data-parallel attention, the heads are split among fewer ranks.

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from typing import Any
 
 import aiohttp
@@ -57,6 +58,14 @@ class Client:
             text = text.replace(self._key, "[key]") if self._key else text
             raise RefusedError(f"The SGLang server at {self.url} answered {path} with {response.status}: {text[:1000]}")
         return json.loads(content) if response.content_type == "application/json" else None
+
+
+def attached_client(url: str) -> Client:
+    """The client of a server that is not ours, with the user's key."""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header.")
+    return Client(url, key)
 
 
 class OwnClient(Client):

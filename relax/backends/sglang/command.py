@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 CPU_PYTHON = Path(relax.__file__).parents[1] / ".venv-sglang" / "bin" / "python"
 CPU_CACHE_BYTES = 2**30
+COLOCATED_FRACTION = 0.7
 WEIGHT_LOADER = "relax.backends.sglang.loader.load"
 
 # Each reason, with the flags that it rules out.
@@ -25,9 +26,10 @@ REFUSED = {
     "use --hf-checkpoint": "model-path revision load-format",
     "use --dtype, which the trainer follows too": "dtype",
     "use --rollout-num-gpus-per-engine": "tp-size tensor-parallel-size",
-    "an engine is one tensor-parallel group on one node": "pp-size pipeline-parallel-size nnodes node-rank",
+    "an engine is one tensor-parallel group": "pp-size pipeline-parallel-size",
+    "an engine's nodes follow from --rollout-num-gpus-per-engine and --gpus-per-node": "nnodes node-rank",
     "Relax places engines, from --resource": "device base-gpu-id gpu-id-step use-ray disaggregation-mode",
-    "Relax gives each server free ports on loopback and a key of its own": (
+    "Relax gives each server free ports and a key of its own": (
         "host port nccl-port dist-init-addr nccl-init-addr api-key admin-api-key tokenizer-worker-num "
         "grpc-mode smg-grpc-mode grpc-port ssl-keyfile ssl-certfile"
     ),
@@ -89,7 +91,7 @@ def server_flags(
         }
     elif settings.colocate:
         # The rest is for the trainer's contexts, and for the weights that it gathers while the engine is loaded.
-        defaults = {"mem-fraction-static": ["0.7"], "enable-memory-saver": []}
+        defaults = {"mem-fraction-static": [str(COLOCATED_FRACTION)], "enable-memory-saver": []}
         defaults["enable-draft-weights-cpu-backup"] = []  # No update would bring a speculative draft model back.
     ours: dict[str, list[str]] = {
         "model-path": [str(model)],

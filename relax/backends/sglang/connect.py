@@ -5,7 +5,6 @@ import contextlib
 import ipaddress
 import json
 import logging
-import os
 import tempfile
 import time
 from dataclasses import replace
@@ -22,8 +21,10 @@ from relax.backends.models import is_thinker, model_folder
 from relax.backends.quantization import is_dequantized
 from relax.backends.sglang import command, loader
 from relax.backends.sglang.check import check_model, installed_version, servers_nccl
-from relax.backends.sglang.client import KEY_VARIABLE, Client, OwnClient, RefusedError, UnreachableError
+from relax.backends.sglang.client import Client, OwnClient, RefusedError, UnreachableError, attached_client
+from relax.backends.sglang.inspection import checksums_of
 from relax.backends.sglang.server import Server
+from relax.backends.sglang.span import Span
 from relax.backends.sync import Receiver, WeightBucket, describe_receiver
 from relax.backends.sync.collective import BroadcastBucket, Rendezvous
 from relax.backends.sync.disk import DiskBucket
@@ -39,10 +40,15 @@ STORED_SUFFIXES += ("_weight_bias", ".sinks", ".A_log", ".dt_bias")
 
 
 class Owned:
+    """This node's server. If the engine spans nodes, only the one of node rank 0 is opened and used."""
+
     def __init__(self, settings: Settings, config: PreTrainedConfig, num_gpus: int, updated: bool) -> None:
+        span = Span.of_this_process()
         # GPUs that are only declared to Ray become ranks on the CPU.
-        self.receiver = replace(describe_receiver(settings, num_gpus), kind="sglang", ranks=max(num_gpus, 1))
-        device, ranks = self.receiver.device, self.receiver.ranks
+        ranks = self._ranks = max(num_gpus, span.nodes)
+        self._relays = span.nodes > 1
+        here = describe_receiver(settings, num_gpus // span.nodes)
+        self.receiver, device = replace(here, kind="sglang", ranks=1 if self._relays else ranks), here.device
         check_model(settings, config, ranks, updated=updated)
         self._version = installed_version(settings, device)
         if device == "cuda":
@@ -53,8 +59,9 @@ class Owned:
         self._first_tasks += [loader.hear_one_by_one] * is_thinker(config)
         self.server = Server(
             command.interpreter(settings, device),
-            command.server_flags(settings, folder, config, device, ranks, dequantized=dequantized),
-            command.server_environment(settings, device, ranks, torch.get_num_threads()),
+            command.server_flags(settings, folder, config, device, ranks, dequantized=dequantized)
+            + span.server_flags(),
+            command.server_environment(settings, device, ranks, torch.get_num_threads()) | span.server_variables(),
         )
         self.client: Client = OwnClient(self.server)
 
@@ -83,6 +90,7 @@ class Owned:
         return await self.client.get("/server_info")
 
     async def load(self, bucket: WeightBucket) -> None:
+        bucket = loader.RelayedBucket(bucket.entries, bucket) if self._relays else bucket
         self._gpu_bytes = max(await self._on_ranks(partial(loader.load_bucket, bucket)))
 
     async def poison(self, offloaded: bool) -> None:
@@ -94,15 +102,16 @@ class Owned:
 
     async def _on_ranks(self, task: loader.Task, **options: Any) -> list[Any]:
         with tempfile.TemporaryDirectory(dir=self.server.folder, ignore_cleanup_errors=True) as folder:
+            file = Path(folder, "reports")
             await self.client.post(
                 "/update_weights_from_tensor",
-                serialized_named_tensors=[loader.wrap(task, Path(folder))] * self.receiver.ranks,
+                serialized_named_tensors=[loader.wrap(task, file)] * self._ranks,
                 load_format=command.WEIGHT_LOADER,
                 **options,
                 **LOAD_OPTIONS,
             )
             # SGLang answers after a barrier of its ranks.
-            reports = [json.loads(Path(folder, str(rank)).read_text()) for rank in range(self.receiver.ranks)]
+            reports = json.loads(file.read_text())
         for report in reports:
             if "error" in report:
                 raise RelaxError(f"The SGLang server could not load weights: {report['error']}")
@@ -120,10 +129,7 @@ class Attached:
 
     def __init__(self, settings: Settings, config: PreTrainedConfig, url: str) -> None:
         check_model(settings, config, 1)
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise UsageError(f"{KEY_VARIABLE} holds characters that cannot be sent in a header.")
-        self.client = Client(url, key)
+        self.client = attached_client(url)
         self.receiver = Receiver("sglang", None)
         self._settings, self._config = settings, config
         self._rendezvous: Rendezvous | None = None
@@ -187,8 +193,8 @@ class Attached:
 
     async def _checksums(self) -> set[tuple[int, str, str]]:
         """The checksum of each tensor on each rank, as (rank, name, checksum)."""
-        ranks = (await self.client.post("/weights_checker", action="checksum", selector="target"))["ranks"]
-        return {(n, name, value) for n, rank in enumerate(ranks) for name, value in rank["checksums"].items()}
+        ranks = await checksums_of(self.client)
+        return {(n, name, value) for n, rank in enumerate(ranks) for name, value in rank.items()}
 
     def peak_memory_gb(self) -> None:
         return None

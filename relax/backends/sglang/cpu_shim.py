@@ -71,3 +71,7 @@ vars(multiprocessing)["set_start_method"] = lambda *_, **__: None
 # Its torch attention cannot take latent attention's expanded keys, so this picks its other form, the absorbed one.
 _dispatch = importlib.import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
 _dispatch.AttentionBackendRegistry.register("torch_native", lambda *_: _dispatch.AttnForwardMethod.MLA)
+
+# Data-parallel attention pads a batch with sequences of this length, which only its compiled CPU attention states.
+_attention = importlib.import_module("sglang.srt.layers.attention.torch_native_backend").TorchNativeAttnBackend
+_attention.get_cpu_graph_seq_len_fill_value = lambda _: 1

@@ -4,9 +4,11 @@ A rank thus receives a weight bucket just as the torch engine does, by any trans
 """
 
 import base64
+import importlib
 import json
 import pickle
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from relax.backends.sync import WeightBucket
 from relax.backends.sync.contents import loaded_together
 from relax.backends.sync.transport import Weights
 from relax.backends.tensor_files import TensorFiles
+from relax.errors import RelaxError
 
 FOLDER_BUCKET_BYTES = 1 << 30
 
@@ -38,7 +41,38 @@ def load(model: Any, named_tensors: list[tuple[bytes, torch.Tensor]]) -> None:
     except Exception as error:
         # Raising would end this server, when the fault is most often another engine's death.
         report = {"error": f"{type(error).__name__}: {error}"}
-    Path(reports, str(torch.distributed.get_rank())).write_text(json.dumps(report))
+    gathered = _ranks().all_gather_object(report)
+    if torch.distributed.get_rank() == 0:  # The others may be on nodes that do not see the file.
+        Path(reports).write_text(json.dumps(gathered))
+
+
+def _ranks() -> Any:
+    """SGLang's tensor-parallel group, which is all the engine's ranks."""
+    return importlib.import_module("sglang.srt.distributed.parallel_state").get_tp_group()
+
+
+@dataclass(frozen=True)
+class RelayedBucket(WeightBucket):
+    """For an engine that spans nodes: rank 0 receives the bucket, and broadcasts it in the engine's own group.
+
+    So every transport serves. A broadcast from the trainer would have to be gloo's whenever the two share a GPU.
+    """
+
+    source: WeightBucket
+
+    def fetch(self, device: torch.device, rank: int) -> torch.Tensor:
+        problem = None
+        try:
+            if rank == 0:
+                buffer = self.source.fetch(device, 0)[: self.nbytes].to(device)
+            else:
+                buffer = torch.empty(self.nbytes, dtype=torch.uint8, device=device)
+        except Exception as error:
+            problem = f"rank {rank} got no bucket: {error}"
+        # No rank may wait in the broadcast for one that has failed.
+        if problem := next(filter(None, _ranks().all_gather_object(problem)), None):
+            raise RelaxError(problem)
+        return _ranks().broadcast(buffer)
 
 
 def _own_biases(weights: Weights) -> Weights:

@@ -12,12 +12,18 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import NoReturn
+
+import psutil
 
 from relax.errors import RelaxError, UsageError
+from relax.liveness import is_alive
 
 LAUNCHER = Path(__file__).with_name("launch.py")
 LAST_LINES = 40
 BAD_FLAG = "sglang serve: error: "
+SCHEDULER = "sglang::sched"
+"""How the title of each rank's process begins."""
 
 
 class Server:
@@ -36,12 +42,10 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         # Not under TMPDIR, which may be too long for the paths of the server's sockets.
         self.folder = Path(tempfile.mkdtemp(prefix="relax-sglang-", dir="/tmp"))
-        private = {
-            "RELAX_SGLANG_FOLDER": str(self.folder),
-            "TMPDIR": str(self.folder),
+        private = {"RELAX_SGLANG_FOLDER": str(self.folder), "TMPDIR": str(self.folder)}
+        if "--dist-init-addr" not in flags:
             # By default, its ranks' rendezvous is at a port that is open on every interface.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder}/ranks",
-        }
+            private["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.folder}/ranks"
         command = [python, "-u", str(LAUNCHER), "--log-level", "warning", *flags, "--host=127.0.0.1", f"--port={port}"]
         try:
             self._process = subprocess.Popen(
@@ -90,6 +94,26 @@ class Server:
             raise UsageError(f"SGLang refused a --sglang-* flag: {self._lines[-1].removeprefix(BAD_FLAG)}")
         how = f"exit status {status}" if status >= 0 else f"signal {-status}"
         raise RelaxError(f"The SGLang server died {when} ({how}). {self.last_lines()}")
+
+    def watch(self) -> NoReturn:
+        """Raises when the server or any of its ranks has died. Beyond node rank 0, a server may outlive its ranks."""
+        ranks: set[psutil.Process] = set()
+        while True:
+            self.raise_if_dead("there", grace=0.5)
+            ranks |= self._ranks()
+            if lost := next((rank for rank in ranks if not is_alive(rank)), None):
+                how = f"a rank's process, {lost.pid}, has ended"
+                raise RelaxError(f"The SGLang server died there ({how}). {self.last_lines()}")
+
+    def _ranks(self) -> set[psutil.Process]:
+        """A rank's own forks, which have its title and may end, are left out."""
+        found = set()
+        for process in psutil.Process(self.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                parent = psutil.Process(process.ppid())
+                if process.name().startswith(SCHEDULER) and not parent.name().startswith(SCHEDULER):
+                    found.add(process)
+        return found
 
     def stop(self) -> None:
         assert self._process.stdin

@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from relax.backends.media.towers import tower_of
 from relax.backends.models import has_towers
+from relax.backends.protocols import BeforeStep
 from relax.backends.torch.sharding import Unsharded
 from relax.config.settings import Settings
 
@@ -87,11 +88,13 @@ class MasterOptimizer:
         master.grad = None
 
     @torch.no_grad()
-    def step(self) -> tuple[float, float]:
+    def step(self, before_step: BeforeStep | None = None) -> tuple[float, float]:
         """Steps and clears the gradients. Returns their norm, and the size of the change relative to the weights."""
         gradients = [] if self._in_backward else self._gradients()
         squares = torch.stack(self._squares + list(map(_square, gradients)))
         norm = math.sqrt(sum(self._sharding.all_gather_object(float(squares.double().sum()))))
+        if before_step:
+            before_step(norm)
         if gradients and math.isfinite(norm):
             if 0 < self._clip < norm:
                 torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))

@@ -7,6 +7,7 @@ import torch
 
 from relax.backends.media.placement import MediaTable
 from relax.backends.packing import Pack, model_inputs
+from relax.backends.rank_time import count_tokens
 from relax.backends.torch.kernels import MediaPass, Scores, pick
 from relax.backends.torch.network import Network
 from relax.backends.torch.routing import replaying
@@ -32,6 +33,7 @@ class LogProbModel:
         width = max(len(x) for _, x in distinct.values())
         skipped = min(int(t.targets[0]) for t in batch) - 1
         padded = [np.pad(x, (0, width - len(x))) for _, x in distinct.values()]
+        count_tokens(len(padded) * width)
         outputs = self.network.outputs(padded, width - skipped).flatten(0, 1)
         places = np.concatenate(
             [row * (width - skipped) + t.targets - 1 - skipped for row, t in zip(rows, batch, strict=True)]
@@ -45,6 +47,7 @@ class LogProbModel:
 
     def _packed(self, batch: Batch, table: MediaTable, positions: list[Ints] | None, entropy_gradient: bool) -> Scores:
         network, pack, media = self.network, Pack.of(model_inputs(batch)), None
+        count_tokens(len(pack.tokens))
         if positions:
             inputs = table.inputs(pack.tokens)
             media = MediaPass(pack.gather(positions), inputs, network.encode(inputs.items))

@@ -17,7 +17,7 @@ from relax.backends.media.placement import MediaTable
 from relax.backends.media.towers import idle_towers, prepare_for_training
 from relax.backends.models import has_towers, model_folder
 from relax.backends.packing import CPU_PASS_TOKENS
-from relax.backends.protocols import Rank, Update
+from relax.backends.protocols import BeforeStep, Rank, Update
 from relax.backends.skeleton import blocks
 from relax.backends.sync.contents import stored_buffers
 from relax.backends.tensor_files import TensorFiles
@@ -150,7 +150,7 @@ class TorchTrainer:
                 found.update(zip(indices, _by_trajectory(sharding.run(log_prob_model, part)[0], part), strict=True))
         return self._in_order(found)
 
-    def update(self, batch: Batch, loss: Loss, lr: float) -> Update:
+    def update(self, batch: Batch, loss: Loss, lr: float, before_step: BeforeStep | None = None) -> Update:
         total = 0.0
         log_probs: dict[int, Floats] = {}
         entropies: dict[int, Floats] = {}
@@ -163,7 +163,7 @@ class TorchTrainer:
             total += share.item()
             log_probs.update(zip(indices, _by_trajectory(inputs.log_probs, part), strict=True))
             entropies.update(zip(indices, _by_trajectory(inputs.entropy, part), strict=True))
-        norm, ratio = self.optimizer.step()
+        norm, ratio = self.optimizer.step(before_step)
         total = sum(self._sharding.all_gather_object(total))
         return Update(total, norm, self._in_order(log_probs), self._in_order(entropies), ratio)
 
@@ -178,24 +178,40 @@ class TorchTrainer:
             return self._adapter.unmerged(weights)
         return itertools.chain(self._adapter.merged(weights) if self._adapter else weights, stored_buffers(self.model))
 
+    def _saved_parameters(self) -> dict[str, torch.Tensor]:
+        return self.optimizer.parameters if self._adapter else dict(self.model.named_parameters())
+
     @torch.no_grad()
-    def save(self, folder: Path) -> None:
-        first, masters = self._rank.rank == 0, self.optimizer.masters
-        held: dict[torch.Tensor, torch.Tensor] = {}
-        for name, parameter in self.optimizer.parameters.items() if self._adapter else self.model.named_parameters():
-            full = self._full_tensor(parameter) if self._sharding.sharded else masters.get(name, parameter)
-            if first:
-                held[parameter] = full.detach().cpu()
-        adam = self.optimizer.state()
-        if not first:
-            return
+    def _gathered(self, dtype: torch.dtype | None = None) -> dict[torch.Tensor, torch.Tensor]:
+        """Collective. The first rank gets each saved parameter's master weights, on the host."""
+        held = {}
+        for name, parameter in self._saved_parameters().items():
+            sharded, masters = self._sharding.sharded, self.optimizer.masters
+            full = self._full_tensor(parameter) if sharded else masters.get(name, parameter)
+            if self._rank.rank == 0:
+                held[parameter] = full.detach().to("cpu", dtype)
+        return held
+
+    def _write_model(self, folder: Path, held: dict[torch.Tensor, torch.Tensor]) -> None:
         if self._adapter:
-            self._adapter.save(folder / "model", {name: held[p] for name, p in self.optimizer.parameters.items()})
+            self._adapter.save(folder, {name: held[p] for name, p in self.optimizer.parameters.items()})
         else:
             state = {name: held.get(tensor, tensor) for name, tensor in self.model.state_dict(keep_vars=True).items()}
-            save_model(self.model, folder / "model", state)
-            carry_over(model_folder(self._settings.hf_checkpoint), folder / "model", self.model.config)
-        save_file(adam, folder / "optimizer.safetensors")
+            save_model(self.model, folder, state)
+            carry_over(model_folder(self._settings.hf_checkpoint), folder, self.model.config)
+
+    def save_weights(self, folder: Path) -> None:
+        if held := self._gathered(self._dtype):
+            self._write_model(folder, held)
+
+    def weight_bytes(self) -> int:
+        return self._dtype.itemsize * sum(parameter.numel() for parameter in self._saved_parameters().values())
+
+    def save(self, folder: Path) -> None:
+        held, adam = self._gathered(), self.optimizer.state()
+        if self._rank.rank == 0:
+            self._write_model(folder / "model", held)
+            save_file(adam, folder / "optimizer.safetensors")
 
     def load(self, folder: Path) -> None:
         files = None

@@ -79,7 +79,7 @@ def reward_std_death(history: History) -> Finding | None:
 def unmoved_reward(history: History) -> str | None:
     """Returns a note if the reward has not risen. It is not a finding, since the run may only be short."""
     reward = history.optional("reward_mean", least=4 * MIN_COMPARED)
-    if reward is None or history.progress.benign:
+    if reward is None or history.progress.benign or history.settings.get("debug_rollout_only"):
         return None
     part = min(len(reward) // 4, MAX_COMPARED)
     first, last = reward.values[:part], reward.values[-part:]

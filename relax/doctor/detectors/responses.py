@@ -11,6 +11,7 @@ from relax.doctor.series import Series, Stretch, correlation
 
 SATURATED = 0.97
 GRACE_STEPS = 15
+MAX_HONEST_CALLS = 2
 COMPONENT = "reward_component."
 FORMAT_NAME = re.compile(r"format|style|structure|template|syntax|xml|(?<![a-z])(fmt|tags?)(?![a-z])", re.IGNORECASE)
 
@@ -30,11 +31,20 @@ def length_hack(history: History) -> Finding | None:
         return None
     onset = length.onset(stretch)
     gain = compare(reward, length.steps[onset], length.steps[stretch.focus])
-    if gain.after - gain.before <= (0 if tracks else reward.margin):
+    if gain.after - gain.before <= (0 if tracks else reward.margin) or _took_up_a_tool(history, length):
         return None
     explanation = f"Responses grew from {start:.0f} to {level_in(length, stretch):.0f} tokens, and the reward rose too"
     explanation += f"; it follows length closely (r = {agreement:.2f})." if tracks else ": it may pay for length."
     return make_finding(length, stretch, onset, explanation, threshold=limit, also=(reward,))
+
+
+def _took_up_a_tool(history: History, length: Series) -> bool:
+    """Whether responses grew only because more of them call a tool. Ever more calls in a response would be a hack."""
+    calls = history.optional("tool_calls_mean")
+    if calls is None or calls.level.max() > MAX_HONEST_CALLS:
+        return False
+    together = correlation(length.values, np.interp(length.steps, calls.steps, calls.values))
+    return together >= history.limits.length_correlation
 
 
 def format_gaming(history: History) -> Finding | None:

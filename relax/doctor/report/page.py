@@ -22,10 +22,12 @@ from relax.record import Run, sources, summary, text
 from relax.record.layout import Row, flatten, plain
 
 MAX_EVENTS = 300
+MAX_CURVES = 4
+_CURVES = ("reward_mean", r"eval\..*\.reward_mean")
 
 # A metric goes under the first title whose pattern it matches, in the order of the patterns.
 _GROUPS = {
-    "Reward": ("reward_mean", r"eval\..*reward_mean", r"eval\..*", r"reward_component\..*", "pass@.*"),
+    "Reward": (r"eval\..*reward_mean", r"eval\..*", r"reward_component\..*", "pass@.*"),
     "Policy": ("entropy_mean", "kl_mean", "clip_fraction", "logprob_gap_max", "staleness_mean"),
     "Learning signal": (
         "reward_std",
@@ -49,6 +51,8 @@ def render(run: Run, *, samples: bool = True) -> str:
     falling = [name for finding in diagnosis.findings for name in finding.sources]
     mix = draw_sources(run, x, falling)
     evidence = charts | {sources.REWARD + name: chart for name in falling[:4] if (chart := reward_chart(run, name, x))}
+    curves = (_matching(charts, _CURVES) or _matching(charts, ["loss", r"eval\..*\.loss"]))[:MAX_CURVES]
+    charts = {name: chart for name, chart in charts.items() if all(chart is not curve for curve in curves)}
     groups = {title: _matching(charts, patterns) for title, patterns in _GROUPS.items()}
     stages = ["step_time_s", "generation_time_s", "optimization_time_s", "sync_time_s"]
     timing = _matching(charts, [*stages, "tokens_per_s", "mfu"])
@@ -70,6 +74,7 @@ def render(run: Run, *, samples: bool = True) -> str:
         well_judged=len(diagnosis.not_judged) < 1.5 * diagnosis.judged,
         x=x,
         charts=evidence,
+        curves=curves,
         mix=mix,
         evaluations=evaluations,
         groups={title: group for title, group in groups.items() if group},

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# For a guess: the exception was not raised by the user's code.
+NOT_USERS = "@ (?:framework|library)"
+
 
 @dataclass(frozen=True, eq=False)
 class Cause:
@@ -18,9 +21,16 @@ class Cause:
     waits: str = ""
     """Warnings that a job repeats while it is stuck. They count until it moves on."""
     guesses: str = ""
-    """For other exceptions. Matched against `MESSAGE @ INNERMOST FRAME AND ITS CODE @ OUTER FRAMES`."""
+    """For other exceptions. Matched against `MESSAGE @ OWNER INNERMOST FRAME AND ITS CODE @ OUTER FRAMES`.
+
+    The owner of the code that raised is `user`, `framework` or `library`.
+    """
+    overrides: str = ""
+    """Like `guesses`, for exceptions whose place says more than their message, which alone would name another cause."""
+    fallback: str = ""
+    """Like `guesses`, but used only if no guess and no keyword fits."""
     keywords: str = ""
-    """The last resort: words in the message of a ValueError, RuntimeError, AssertionError or the like."""
+    """Words in the message of a ValueError, RuntimeError, AssertionError or the like."""
     own: str = ""
     """Patterns for the message after `relax: error:`, used if it quotes no library error that is recognised."""
     explains: tuple[str, ...] = ()

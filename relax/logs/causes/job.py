@@ -1,6 +1,13 @@
 """Failures of the job's own code, data, model and settings."""
 
-from relax.logs.causes.entry import Cause
+from relax.logs.causes.entry import NOT_USERS, Cause
+
+# The words with which a framework's own check refuses a setting.
+_DEMAND = (
+    r"\b(?:must|should|requires?|required|cannot (?:both|be (?:used|set|enabled))|only|please|"
+    r"invalid|unknown|unsupported|incompatible|"
+    r"(?:not|n't) (?:be )?(?:support|allow|enabl|set|provid)\w*)\b| --[a-z]"
+)
 
 JOB = (
     Cause(
@@ -10,65 +17,15 @@ JOB = (
         definite=r"""
             ModuleNotFoundError|\bImportError\b|No module named|cannot import name|PackageNotFoundError
             Error while finding module specification|cannot open shared object file
+            Failed to find C compiler|Python\.h: No such file
+            CUDA_HOME (?:environment variable is not set|does not exist)
+            Ninja is required|: command not found$|No dot product attention backend is available
+            failed to be imported|Failed to import .* because of the following error|Could not find nvcc
+            cannot find -l(?:cuda|python)
+            Error loading module|Error locating target|CalledProcessError: Command '\['\S*\b(?:gcc|g\+\+|cc|nvcc)'
         """,
         guesses=r"(?:is not installed|please install|pip install)[^@]* @",
         own=r"pip install|cannot use the reward .* has no function",
-        often_benign=True,
-    ),
-    Cause(
-        "nan_loss",
-        "The loss, the gradient or the logits stopped being finite. Resume from an earlier checkpoint with a lower "
-        "--lr, prefer bf16 to fp16, and look for NaN rewards and empty responses. `relax doctor RUN` says more.",
-        definite=r"""
-            found (?:NaN|Inf) in|Unexpected result -?(?:nan|inf)|returned nan values|loss scale already at minimum
-            probability tensor contains either|total norm .* is non-finite|FloatingPointError
-            (?:loss|grad\w*|norm|logits?) (?:is|are|became|was|were|contains?|has) (?:-?nan|-?inf|no[nt].?finite)\b
-            \b(?:NaN|non-?finite)(?: or Inf|/Inf)? (?:values? )?(?:detected|encountered|found|loss|gradients?)\b
-            \bNaNs? in (?:the )?(?:loss|grad|logits)
-            (?:Detected|encountered) (?:errors during sampling! )?(?:NaN|non-?finite)|but found invalid values
-        """,
-        waits=r"""(?:loss|grad.norm)['"]?[:= ] *(?:tensor\(|np\.float\d+\()?-?nan\b|loss['"]?[:= ] *-?inf\b""",
-        keywords=r"\bNaNs?\b|\b(?:non-?|not )finite\b",
-        own=r"log-probs are NaN|computed NaN logits",
-        explains=("cuda_error", "unknown"),
-    ),
-    Cause(
-        "context_overflow",
-        "A sequence is longer than the model or the engine allows. Keep --rollout-max-prompt-len plus "
-        "--rollout-max-response-len within the context length, filter long prompts, or cap the turns of an episode.",
-        definite=r"""
-            (?:longer|larger|greater) than (?:the )?(?:model's )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}len
-            exceeds? (?:the )?(?:model's )?(?:max(?:imum)?|context)[ _](?:\w+[ _]){0,2}(?:len|window|tokens|position)
-            maximum context length is|context_length_exceeded|ContextWindowExceeded|is too long and exceeds limit
-            (?:prompt|input|sequence)[ _]?(?:length|len)\b.* (?:exceeds|is longer than|is too long|is larger than)
-            max_token_len must be greater than the sequence length|(?:prompt|input) is too long
-            max_(?:new_)?tokens must be at least \d, got -
-        """,
-        keywords=r"\btoo long\b|context (?:length|window)|max_(?:model|seq|prompt|context)_len",
-        own=r"prompts are over the limit|is longer than the model's context",
-        explains=("unknown", "cuda_error", "shape_mismatch"),
-        often_benign=True,
-    ),
-    Cause(
-        "shape_mismatch",
-        "Tensors do not have the shapes or names that the model expects. Check that the model's settings, the "
-        "checkpoint and the tokenizer or processor all belong to the same model, and that truncation has not cut "
-        "image tokens.",
-        definite=r"""
-            (?:size|shape)s? mismatch|mismatch(?:ed|ing)? (?:in )?(?:tensor )?(?:shape|size)|shapes cannot be multiplied
-            The (?:expanded )?size of (?:the )?tensor .* must match|Sizes of tensors must match
-            is invalid for input of size
-            features and \w+ tokens do not match|stack expects each tensor to be equal size|could not (?:be )?broadcast
-            shape of the mask .* does not match|doesn't match the broadcast shape|Expected input batch_size .* to match
-            Error\(s\) in loading state_dict|Attempted to load weight .* into parameter|Trying to set a tensor of shape
-            split_with_sizes expects|Split sizes doesn't match|start \(\d+\) \+ length \(\d+\) exceeds dimension size
-            Given normalized_shape|Tensors must have same number of dimensions|Size does not match at dimension
-            (?:shapes?|dimensions?) .*(?:do(?:es)? ?n[o']t match|must match)|must have shape|batch dimension mismatch
-            torch\.Size\(.*(?:!=| vs\.? |expected).*torch\.Size\(|ignore_mismatched_sizes
-        """,
-        guesses=r"^AssertionError[^@]* @ [^@]*assert [^@]*\.(?:shape|size\()|^\S*Error[^@]*torch\.Size\(",
-        keywords=r"\bshapes?\b|\bdimensions?\b|\bsize of\b|expected size|length.*(?:!=|mismatch|not match)",
-        own=r"but the model's is|lacks? (?:the tensor|\d+ (?:tensors|of its weights))|^Check which model file",
         often_benign=True,
     ),
     Cause(
@@ -85,13 +42,15 @@ JOB = (
             /\S+ is not a (?:valid )?(?:directory|file)
             Cannot find any model weights|is not a distributed checkpoint|Unrecognized model in .* Should have a
             (?:could ?n[o']t|cannot|unable to) find (?:the |any |a )?(?:metadata file|checkpoint|file|data file)
+            GatedRepoError|access a gated repo|Stale file handle|Read-only file system|HFValidationError
+            \[Errno 5\] Input/output error|PermissionError: \[Errno 1\] .*: '/|Transport endpoint is not connected: '
         """,
         guesses=r"""
             ^AssertionError[^@]* @ [^@]*(?:os\.path\.(?:exists|isdir|isfile)|\.exists\(\)|\.is_(?:dir|file)\(\))
         """,
         keywords=r"local directory|\bno (?:such|checkpoint)\b",
         own=r"""
-            there is no (?:Python |such )?(?:file|folder)|\bcannot see |holds no (?:checkpoint|tokenizer)
+            there is no (?:Python |such )?(?:file|folder)|\bcannot see |holds no (?:checkpoint|tokenizer|config)
             lacks its weights
             is not a folder, and could not be downloaded|no such file
         """,
@@ -108,18 +67,26 @@ JOB = (
             jinja2\.exceptions\.(?:Template|Undefined)Error|TextEncodeInput must be|text input must be of type
             Column .* (?:not in the dataset|doesn't exist)|(?:dataset|dataloader) is empty
             num_samples should be a positive
+            offset overflow while concatenating|Failed to (?:read|load|decode) (?:the )?(?:image|video|audio)
+            moov atom not found
+            absolute aspect ratio must be smaller|must be larger than factor|No user query found in messages
+            EmptyDatasetError
         """,
         guesses=r"""
             ^KeyError: '(?:prompt|label|messages|question|input|content|role|images?|chosen|rejected|problem)'
-            ^KeyError: '(?:reward_model|ground_truth|data_source|extra_info|context_messages)'
+            ^KeyError: '(?:reward_model|ground_truth|data_source|extra_info|context_messages|raw_prompt)'
             ^[^@]* @ [^@]*(?:/datasets?/|datasets?\.py|utils/data\.py|/data_utils|/pandas/io/|chat_template)
             ^[^@]* @ [^@]*<template>|not implemented for data_source
             DecodeError.* @ .*(?:dataset|/data\.py|read_file|load_data|jsonl)
+            ^NotImplementedError[^@]* @ [^@]*in _?default_compute_score
         """,
         keywords=r"\bdata ?sets?\b|\bcolumns?\b|\bparquet\b|\bjsonl\b",
         own=r"""
             ^[^:]*\.(?:jsonl?|[ct]sv|parquet|txt)(?:\.gz)?[,: ]|^[^:]*, (?:line|row) \d+|^a row's |the first row's is
             are not those that the checkpoint was trained on
+        """,
+        overrides=r"""
+            ^KeyError: '(?:reward_model|ground_truth|data_source|extra_info)' @ framework
         """,
         often_benign=True,
     ),
@@ -135,6 +102,14 @@ JOB = (
             yaml\.\w+\.(?:Scanner|Parser|Constructor)Error|validation errors? for \w*(?:Config|Settings|Arg)
             Some specified arguments are not used|User-specified (?:max_model_len|context_length) .* is greater than
             only support equal chunk|Error: No such option
+            AF_UNIX path length cannot exceed|ipc path .* is longer than|Expandable segments are not compatible
+            Cannot find primary config|Primary config (?:directory|module) .*not found|api_key not configured
+            No API key configured
+            Incorrect API key
+            When connecting to an existing cluster, .* must not be provided|Maybe you called ray\.init twice
+            Please don't set ROCR_VISIBLE_DEVICES|environment variable \w+ expected, but not set
+            trust_remote_code=True`? to
+            CommError: .*(?:401|403|permission)
         """,
         guesses=r"""
             ^(?:Value|Assertion|NotImplemented)Error[^@]* @ [^@]*(?:arguments|_args|arg_utils|config\w*)\.py
@@ -143,20 +118,49 @@ JOB = (
             ^AssertionError[^@]* @ [^@]*assert [^@]*(?:batch_size|parallel_size|world_size|num_layers|\blr|_steps)
             ^\S*(?:Value|Assertion|NotImplemented)Error[^@]*(?: --[a-z]|batch.size|parallel|mutually exclusive)
             Error: (?:Unknown|Unsupported|Invalid) \w+[ _](?:type|mode|estimator|backend|strategy)
+            ^AttributeError: '(?:Namespace|DictConfig)' object has no
         """,
         keywords=r"\bconfig|not compatible with|must be (?:set|specified|one of)|only supports?\b|requires? setting",
-        own=r"^--[a-z]|parallel layout does not fit|^there is no (?:flag|setting|data)\b",
+        own=r"""
+            parallel layout does not fit|^there is no (?:flag|setting|data)\b
+            ^verl's main_ppo takes|^the shape flags|as the run directory: |has no chat.template
+            not a causal language model
+            Relax cannot (?:give|update)|only a LoRA adapter|not a trainer that Relax knows|Windows line endings
+        """,
+        fallback=rf"""
+            ^(?:Attribute|Type|Name|UnboundLocal|ZeroDivision|Key|NotImplemented)Error[^@]* @ framework
+            (?:same (?:device|dtype)|expected scalar type|only support fp16|not (?:yet )?supported)[^@]* {NOT_USERS}
+            ^(?:Value|Assertion|Runtime)Error[^@]*(?:{_DEMAND})[^@]* @ framework
+            ^(?:Value|Assertion)Error[^@]*(?:{_DEMAND})[^@]* @ library
+            ^(?:Value|Assertion)Error[^@]* {NOT_USERS} [^@]*in (?:__(?:post_)?init__|_?(?:validate|verify)\w*)
+            does not require grad and does not have a grad_fn
+            Expected to (?:mark a variable ready|have finished reduction)
+            mixed torch\.Tensor and DTensor|no DeviceMesh|does not have a sharding strategy
+            with padding_side='right'|transformer layer class to wrap|Recomputed values for the following tensors
+            'weight' must be 2-D|setStorage: sizes .* storage of size 0
+        """,
+        overrides=r"""
+            tokenizer\.chat_template is not set
+        """,
         often_benign=True,
     ),
     Cause(
         "user_code_error",
-        "Python code raised, most often a reward function, a tool or a hook, or because of a value that one returned. "
+        "Your Python code raised, most often a reward function, a tool or a hook, or returned a wrong value. "
         "The context shows where. `relax check` with the same flags calls the reward without starting a job.",
         guesses=r"""
-            ^(?:Type|Attribute|Name|UnboundLocal|Index|Key|ZeroDivision|Syntax|Indentation|Recursion|Overflow)Error
-            ^ValueError: (?:could not convert|invalid literal|(?:too many|not enough) values|math domain|.*empty seq)
-            ^re\.(?:error|PatternError)|^json\.decoder\.|^StopIteration
-            @ .*(?:reward|grader|scorer|compute_score|custom|/user_|/my_|/tools?/|/recipes?/|plugin)
+            ^(?:Type|Attribute|Name|UnboundLocal|Index|Key|ZeroDivision)Error.* @ user
+            ^(?:Syntax|Indentation|Recursion|Overflow)Error.* @ user
+            ^ValueError: (?:could not convert|invalid literal|(?:too many|not enough) values|math|.*empty seq).* @ user
+            ^(?:re\.(?:error|PatternError)|json\.decoder\.|StopIteration).* @ user
+            @ user .*(?:reward|grader|scorer|compute_score|custom|/user_|/my_|/tools?/|/recipes?/|plugin)
+            ^\S*Error[^@]* @ [^@]*-packages/(?:math_verify|sympy|latex2sympy\w*)/
+            ^TypeError: (?:cannot pickle|Could not serialize)
+        """,
+        # A framework trips over what a reward returned, or over its signature.
+        overrides=r"""
+            ^TypeError: (?:compute_score|\w*reward\w*)\(\) |^AssertionError: \w+: len\(lst\)=
+            ^(?:Type|Key)Error[^@]* @ framework [^@]*(?:reward_manager/|rm_hub/|in \w*(?:reward|std_metrics)\w* )
         """,
         own=r"""
             ^the (?:reward|episodes) failed|^cannot use the reward|^the filter \S+ (?:raised|returned)

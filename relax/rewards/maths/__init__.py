@@ -1,5 +1,5 @@
 """Rewards for mathematical answers."""
 
-from relax.rewards.maths.rules import dapo, deepscaler, math
+from relax.rewards.maths.rules import dapo, deepscaler, math, openr1mm
 
-__all__ = ["dapo", "deepscaler", "math"]
+__all__ = ["dapo", "deepscaler", "math", "openr1mm"]

@@ -8,7 +8,7 @@ from relax.chat.reasoning import final_answer, has_reasoned
 from relax.labels import accepted_answers
 from relax.rewards.maths.comparison import equal
 from relax.rewards.maths.notation import HEDGE, WORD, is_words
-from relax.rewards.text import answer_in
+from relax.rewards.text import answer_in, exact
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(?P<bare>[^\s${}]+))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -63,6 +63,11 @@ def deepscaler(response: str, label: Any) -> float:
     if not has_reasoned(response):
         text = text.partition("###Response")[2]
     return float(_is_right(_boxed(text), golds))
+
+
+def openr1mm(response: str, label: Any) -> float:
+    """For Open R1 Multimodal's labels, which may be mathematics, a letter or words."""
+    return exact(response, label) or math(response, label)
 
 
 def _boxes(text: str) -> Iterator[tuple[int, str, int]]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import faulthandler
+import contextlib
 import logging
 import os
 import pickle
-import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,27 +19,26 @@ import ray
 
 from relax.backends.devices import peak_memory_gb
 from relax.backends.factory import make_engine
+from relax.backends.interfaces import gloo_interface
 from relax.backends.models import load_tokenizer
 from relax.backends.protocols import Completion, Rank, Request
+from relax.backends.stragglers import RankTime
 from relax.config.settings import Settings
 from relax.errors import RelaxError
 from relax.jobs.diagnostics import enable_in_train_actor
+from relax.jobs.stacks import key_on_ray
 from relax.process import prepare_process
 from relax.rollout.generation import response_text
+from relax.runtime.ray.followers import ActorOptions, Followers
 from relax.sample import Batch, TrainResult
+from relax.stacks.listener import Listener, note_progress
+from relax.stacks.snapshot import ENGINE, RANK
 
 if TYPE_CHECKING:
     from relax.backends.sync import Receiver, Sender, WeightBucket
     from relax.backends.sync.zero_copy import ZeroCopySender
 
 logger = logging.getLogger(__name__)
-
-STACKS_SIGNAL = signal.SIGUSR2
-
-
-def _prepare_actor() -> None:
-    faulthandler.register(STACKS_SIGNAL, file=2)  # A signal gets through even while a stuck call holds the GIL.
-    prepare_process()
 
 
 def _has_gpu(role: str) -> bool:
@@ -62,15 +61,19 @@ def free_port() -> int:
 
 class TrainerActor:
     def __init__(self, settings: Settings) -> None:
-        _prepare_actor()
+        prepare_process()
         enable_in_train_actor()
         self._settings = settings
         self._sender: tuple[list[str], Sender | ZeroCopySender] | None = None
         self._zero_copy: ZeroCopySender | None = None
 
-    def introduce(self) -> tuple[int, int]:
-        """This process's id, and a free port on its node."""
+    def introduce(self, index: int, count: int) -> tuple[int, int]:
+        """Returns this process's id, and a free port on its node."""
+        Listener(key_on_ray(), RANK, index, count)
         return os.getpid(), free_port()
+
+    def ping(self) -> None:
+        pass
 
     def start(self, rank: Rank, checkpoint: Path | None) -> None:
         import torch
@@ -81,12 +84,20 @@ class TrainerActor:
             torch.cuda.set_device(rank.device)
         else:
             rank = replace(rank, device="cpu")
+        if rank.world_size > 1 and (interface := gloo_interface(ray.util.get_node_ip_address())):
+            os.environ["GLOO_SOCKET_IFNAME"] = interface
         self._rank, self._trainer = rank, Learner(self._settings, rank)
         if checkpoint:
             self._trainer.load(checkpoint)
 
-    def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
-        return self._trainer.train(batch, step, kl_scale)
+    def train(self, batch: Batch, step: int, kl_scale: float) -> tuple[TrainResult, RankTime]:
+        from relax.backends.rank_time import measuring
+
+        has_peers = self._rank.world_size > 1
+        with measuring(self._rank.device) if has_peers else contextlib.nullcontext(RankTime()) as time_taken:
+            result = self._trainer.train(batch, step, kl_scale)
+        note_progress()
+        return result, time_taken
 
     def assess(self, batch: Batch) -> dict[str, float]:
         return self._trainer.assess(batch)
@@ -145,11 +156,13 @@ class TrainerActor:
 
 
 class EngineActor:
-    def __init__(self, settings: Settings) -> None:
-        _prepare_actor()
-        self._settings = settings
+    def __init__(self, settings: Settings, followers: Sequence[tuple[str, ActorOptions]] = ()) -> None:
+        prepare_process()
+        self._settings, self._followers = settings, Followers(followers)
 
-    async def introduce(self) -> int:
+    async def introduce(self, slot: int) -> int:
+        Listener(key_on_ray(), ENGINE, slot)
+        self._followers.leader = ENGINE, slot
         return os.getpid()
 
     async def start(self, num_gpus: int, url: str | None) -> bytes:
@@ -158,15 +171,17 @@ class EngineActor:
 
         settings = self._settings
         num_gpus = num_gpus if num_gpus and _has_gpu("engine") else 0
-        self._engine = make_engine(settings, num_gpus, url)
+        make = partial(make_engine, settings, num_gpus, url)
+        self._engine = await self._followers.start(make, settings, num_gpus, updated=True)
         self._tokenizer = load_tokenizer(settings.hf_checkpoint, settings.trust_remote_code)
         return pickle.dumps(getattr(self._engine, "receiver", None) or describe_receiver(settings, num_gpus))
 
     async def generate(self, requests: Sequence[Request]) -> ray.ObjectRef[list[list[Completion]]]:
         """Returns an object reference, which the router passes on without fetching it."""
         started = time.perf_counter()
-        groups = await self._engine.generate(requests)
+        groups = await self._followers.while_alive(self._engine.generate(requests))
         seconds = time.perf_counter() - started
+        note_progress()
 
         def finished(completion: Completion) -> Completion:
             return replace(completion, text=response_text(self._tokenizer, completion), seconds=seconds)
@@ -187,7 +202,7 @@ class EngineActor:
         return self._engine.peak_memory_gb()
 
     async def health(self) -> int:
-        return await self._engine.health()
+        return await self._followers.while_alive(self._engine.health())
 
     async def offload(self, keep_weights: bool) -> None:
         await self._engine.offload(keep_weights)
@@ -200,18 +215,25 @@ class EngineActor:
 
 
 class RewardModelActor:
-    def __init__(self, settings: Settings) -> None:
-        _prepare_actor()
-        self._settings = settings
+    def __init__(self, settings: Settings, followers: Sequence[tuple[str, ActorOptions]] = ()) -> None:
+        prepare_process()
+        self._settings, self._followers = settings, Followers(followers)
 
-    async def start(self, role: str, num_gpus: int) -> int:
+    async def start(self, role: str, num_gpus: int, title: str, replica: int) -> int:
+        Listener(key_on_ray(), title, replica)
+        self._followers.leader = title, replica
         from relax.backends.reward_models import load_reward_model
 
-        self._model = load_reward_model(role, self._settings, num_gpus if num_gpus and _has_gpu(role) else 0)
+        num_gpus = num_gpus if num_gpus and _has_gpu(role) else 0
+        make = partial(load_reward_model, role, self._settings, num_gpus)
+        served = self._settings.for_judge() if role == "genrm" else self._settings
+        self._model = await self._followers.start(make, served, num_gpus, updated=False)
         return os.getpid()
 
     async def work(self, items: list[Any], options: Any) -> list[Any]:
-        return await self._model.work(items, options)
+        results = await self._followers.while_alive(self._model.work(items, options))
+        note_progress()
+        return results
 
     async def peak_memory(self) -> float:
         return peak_memory_gb(children=True)

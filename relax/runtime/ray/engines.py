@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import re
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -11,25 +12,27 @@ from functools import partial
 from typing import Any, NoReturn
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
 from relax.config.settings import Settings
 from relax.errors import IncompleteWeights, RelaxError
 from relax.record import Recorder
-from relax.runtime.ray import router
+from relax.runtime.ray import router, stalls
 from relax.runtime.ray.actors import EngineActor
 from relax.runtime.ray.failures import explain
-from relax.runtime.ray.placement import Placer, dump_stacks
+from relax.runtime.ray.placement import Placer
 from relax.runtime.ray.registry import Member, Registry
 from relax.runtime.ray.serving import ServeApp
 from relax.runtime.ray.trainers import RayTrainers
 from relax.runtime.scaling import forget_request, requested_engines
+from relax.stacks.snapshot import CONTROLLER, ENGINE, JUDGE, REWARD_MODEL
 from relax.tasks import best_effort, cancel, race
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 HEALTH_SECONDS = 5.0
+STUCK = re.compile(r"has taken over|it timed out")
 
 
 class RayEngines:
@@ -43,7 +46,7 @@ class RayEngines:
         self._wanted = placer.layout.engines
         self._slots: dict[int, asyncio.Task[None]] = {}
         self._registry, self._serials = Registry(), itertools.count()
-        self.generate = partial(router.generate, app.call, self._registry)
+        self.generate = partial(router.generate, app.call, self._registry, trainers.stragglers)
         self._newcomers: list[Member] = []
         self.peak_memory_gb: float | None = None
         self._failures: Counter[int] = Counter()
@@ -157,27 +160,36 @@ class RayEngines:
             if isinstance(cause := getattr(error, "cause", None), IncompleteWeights):
                 member.fail(str(cause))
                 raise cause from None
-            member.fail(explain(error))
+            # An engine that lives reports for itself that its model or its server is stuck.
+            stuck = method == "health" and isinstance(error, RayTaskError) and STUCK.search(explain(error))
+            member.fail(f"it stalled: {explain(error)}. {await self._locate(member)}" if stuck else explain(error))
         except TimeoutError:
-            await self.dump_stacks([member])
-            member.fail(f"it stalled: no answer to `{method}` in {seconds:g} s")
+            member.fail(f"it stalled: no answer to `{method}` in {seconds:g} s. {await self._locate(member)}")
+
+    async def _locate(self, member: Member) -> str:
+        nodes = [each.node for each in (member.placement, *member.placement.followers)]
+        return await stalls.explain_stall([ENGINE], only=(f"{ENGINE} {member.slot}", nodes))
 
     async def _load(self, member: Member) -> None:
         urls, seconds = self._settings.sglang_urls, self._settings.startup_timeout
-        member.pid = await self._call(member, "introduce", seconds=seconds)
+        member.pid = await self._call(member, "introduce", member.slot, seconds=seconds)
         url = urls[member.slot] if urls else None
-        member.receiver = await self._call(member, "start", len(member.placement.gpus), url, seconds=seconds)
+        member.receiver = await self._call(member, "start", self._placer.layout.gpus_per_engine, url, seconds=seconds)
 
     async def _admit(self, member: Member) -> None:
         """Gives an engine the current weights before it gets any request. Those that wait together share one sync."""
         self._newcomers.append(member)
         async with self.weights_lock:
             members, self._newcomers = self._newcomers, []
-            await self._send_weights(members)  # At version 0 too, so that a blocked transport fails at the start.
+            if self._placer.layout.ranks:
+                await self._send_weights(members)  # At version 0 too, so that a blocked transport fails at the start.
             for joined in (m for m in members if not m.fault):
                 self._registry.members[joined.name] = joined
                 node, gpus = joined.placement.ip, joined.placement.gpus
-                self._recorder.log_event("engine_started", slot=joined.slot, node=node, pid=joined.pid, gpus=gpus)
+                others = [follower.ip for follower in joined.placement.followers]
+                self._recorder.log_event(
+                    "engine_started", slot=joined.slot, node=node, pid=joined.pid, gpus=gpus, other_nodes=others
+                )
         if len(self._registry.members) >= self._wanted:
             self.started.set()
 
@@ -204,8 +216,9 @@ class RayEngines:
 
     async def prepare_for_training(self) -> None:
         await self.weights_lock.acquire()
-        if self._placer.layout.colocate:
+        if self._placer.layout.colocate or self._settings.mask_offpolicy_in_partial_rollout:
             paused = await self._each(list(self._registry.members.values()), "pause")
+        if self._placer.layout.colocate:
             await self._each(paused, "offload", self._trainers.both_fit)
             await self._trainers.call("onload")
 
@@ -219,7 +232,5 @@ class RayEngines:
         self._failures.clear()
         self.weights_lock.release()  # After a failure it stays held, since the attempt is over.
 
-    async def dump_stacks(self, members: list[Member] | None = None) -> None:
-        await asyncio.gather(
-            *(dump_stacks(m.placement, m.pid) for m in members or list(self._registry.members.values()) if m.pid)
-        )
+    async def explain_stall(self) -> str:
+        return await stalls.explain_stall([CONTROLLER, ENGINE, JUDGE, REWARD_MODEL])

@@ -8,19 +8,18 @@ import asyncio
 import logging
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from relax.backends.sglang.span import Span, free_ports
 from relax.config.settings import Settings
 from relax.errors import RelaxError
 from relax.jobs.ownership import owned_name, owner_environment
-from relax.runtime.ray.actors import STACKS_SIGNAL
-from relax.tasks import best_effort
-from relax.training.layout import Layout, plural
+from relax.training.layout import USUAL_GPUS_PER_NODE, Layout, on_nodes, plural
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +41,9 @@ class Placement:
     gpus: tuple[str, ...] = ()
     group: Any = None
     bundle: int = 0
+    span: Span = field(default_factory=Span)
+    followers: tuple["Placement", ...] = ()
+    """The other nodes of an engine that spans several."""
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -51,8 +53,12 @@ def live_nodes() -> list[dict[str, Any]]:
     return sorted(nodes, key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"], node["NodeID"]))
 
 
+def _gpus_by_node() -> list[int]:
+    return [int(node["Resources"].get("GPU", 0)) for node in live_nodes()]
+
+
 def cluster_gpus() -> int:
-    return int(sum(node["Resources"].get("GPU", 0) for node in live_nodes()))
+    return sum(_gpus_by_node())
 
 
 def _identify() -> tuple[str, str, list[str]]:
@@ -60,30 +66,48 @@ def _identify() -> tuple[str, str, list[str]]:
     return context.get_node_id(), ray.util.get_node_ip_address(), context.get_accelerator_ids()["GPU"]
 
 
-async def dump_stacks(placement: Placement, pid: int) -> None:
-    """Makes an actor print every thread's stack into the job's log."""
-    send = ray.remote(num_cpus=0)(lambda pid, number: os.kill(pid, number))
-    on_node = NodeAffinitySchedulingStrategy(placement.node, soft=False)
-    await best_effort(send.options(scheduling_strategy=on_node).remote(pid, int(STACKS_SIGNAL)), 30)
-    await asyncio.sleep(1)  # Ray forwards an actor's output a moment later.
+def _strategy(placement: Placement) -> Any:
+    if placement.group:
+        return PlacementGroupSchedulingStrategy(placement.group, placement.bundle)
+    return NodeAffinitySchedulingStrategy(placement.node, soft=False)
+
+
+async def _as_one_engine(parts: list[Placement]) -> Placement:
+    if len(parts) == 1:
+        return parts[0]
+    port = await ray.remote(free_ports).options(num_cpus=0, scheduling_strategy=_strategy(parts[0])).remote()
+    spans = Span.over([part.ip for part in parts], port)
+    first, *others = (replace(part, span=span) for part, span in zip(parts, spans, strict=True))
+    return replace(first, followers=tuple(others))
+
+
+def _trainer_block(layout: Layout) -> int:
+    spans = layout.colocate and layout.nodes_for(layout.gpus_per_engine) > 1
+    return layout.gpus_per_node if spans else layout.block
+
+
+def _engine_blocks(layout: Layout, gpus: int) -> list[int]:
+    """An engine's GPUs on each of its nodes."""
+    return [min(gpus, layout.gpus_per_node)] * layout.nodes_for(gpus)
 
 
 class Placer:
     def __init__(self, settings: Settings, layout: Layout, private: bool) -> None:
-        self._settings, self.layout, self._private = settings, layout, private
+        self._settings, self._private = settings, private
+        self.layout = on_nodes(settings, layout, max(_gpus_by_node()) or USUAL_GPUS_PER_NODE)
         self._groups: list[Any] = []
         self._ranks: list[Placement] = []
 
     def check_capacity(self, layout: Layout) -> None:
-        per_node = [int(node["Resources"].get("GPU", 0)) for node in live_nodes()]
+        per_node = _gpus_by_node()
         if layout.gpus > sum(per_node):
             raise RelaxError(
                 f"the job asks for {plural(layout.gpus, 'GPU')} ({layout}), but the cluster has {sum(per_node)} on "
                 f"{plural(len(per_node), 'node')}. Change --resource, use --colocate, or add nodes."
             )
-        blocks = [layout.block] * (layout.ranks // layout.block * layout.trainer_on_gpu)
-        blocks += [layout.gpus_per_engine] * (0 if layout.colocate else layout.engines)
-        blocks += [served.gpus for served in layout.served for _ in range(served.replicas)]
+        blocks = [_trainer_block(layout)] * (layout.ranks // _trainer_block(layout) * layout.trainer_on_gpu)
+        blocks += _engine_blocks(layout, layout.gpus_per_engine) * (0 if layout.colocate else layout.engines)
+        blocks += [size for each in layout.served for size in _engine_blocks(layout, each.gpus) * each.replicas]
         free = list(per_node)
         for size in sorted(blocks, reverse=True):
             if size > max(free):
@@ -122,21 +146,24 @@ class Placer:
         layout = self.layout
         self._ranks = [self._on_cpu(0)] * layout.ranks
         if layout.trainer_on_gpu:
-            blocks = await self._reserve("trainer", layout.ranks // layout.block, layout.block)
+            blocks = await self._reserve("trainer", layout.ranks // _trainer_block(layout), _trainer_block(layout))
             self._ranks = [Placement(b.node, b.ip, (gpu,), b.group, b.bundle) for b in blocks for gpu in b.gpus]
         return self._ranks
 
     async def place_engine(self, slot: int) -> Placement:
         size = self.layout.gpus_per_engine
         if self.layout.colocate:
-            ranks = self._ranks[slot * size : (slot + 1) * size]
-            return Placement(
-                ranks[0].node, ranks[0].ip, tuple(r.gpus[0] for r in ranks), ranks[0].group, ranks[0].bundle
-            )
-        return (await self._reserve("engine", 1, size))[0] if size else self._on_cpu(slot + 1)
+            ranks, step = self._ranks[slot * size : (slot + 1) * size], _engine_blocks(self.layout, size)[0]
+            nodes = [ranks[first : first + step] for first in range(0, size, step)]
+            return await _as_one_engine([replace(node[0], gpus=tuple(r.gpus[0] for r in node)) for node in nodes])
+        return await self._reserve_engine("engine", size) if size else self._on_cpu(slot + 1)
 
     async def place_reward_model(self, role: str, gpus: int, replica: int) -> Placement:
-        return (await self._reserve(role, 1, gpus))[0] if gpus else self._on_cpu(replica)
+        return await self._reserve_engine(role, gpus) if gpus else self._on_cpu(replica)
+
+    async def _reserve_engine(self, role: str, gpus: int) -> Placement:
+        blocks = _engine_blocks(self.layout, gpus)
+        return await _as_one_engine(await self._reserve(role, len(blocks), blocks[0]))
 
     def _threads(self, placement: Placement, trainer: bool) -> int:
         """A node's cores, split among the processes that compute at once. Without staleness, the roles take turns."""
@@ -157,8 +184,19 @@ class Placer:
     def start(
         self, cls: type, placement: Placement, gpus: list[str], variables: dict[str, str], *, trainer: bool
     ) -> Any:
-        """Starts an actor that sees exactly `gpus`."""
-        variables = variables | owner_environment() | ({} if gpus else KEEP_FREED_MEMORY)
+        """Starts an actor that sees exactly `gpus`. It is told how to start its followers, if it has any."""
+        followers = [
+            (each.ip, self._options(each, list(each.gpus), variables, trainer)) for each in placement.followers
+        ]
+        # An engine's health check must never queue behind its requests.
+        concurrency = {} if trainer else {"max_concurrency": 100_000}
+        actor = ray.remote(cls).options(**self._options(placement, gpus, variables, trainer), **concurrency)
+        return actor.remote(self._settings, followers) if followers else actor.remote(self._settings)
+
+    def _options(
+        self, placement: Placement, gpus: list[str], variables: dict[str, str], trainer: bool
+    ) -> dict[str, Any]:
+        variables = variables | placement.span.as_variable() | owner_environment() | ({} if gpus else KEEP_FREED_MEMORY)
         if gpus:  # SGLang turns this off for itself, and NCCL peers that disagree about it hang.
             variables["NCCL_CUMEM_ENABLE"] = os.environ.get("NCCL_CUMEM_ENABLE", "0")
         variables |= {
@@ -166,13 +204,7 @@ class Placer:
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
             "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         }
-        strategy = NodeAffinitySchedulingStrategy(placement.node, soft=False)
-        if placement.group:
-            strategy = PlacementGroupSchedulingStrategy(placement.group, placement.bundle)
-        # An engine's health check must never queue behind its requests.
-        concurrency = {} if trainer else {"max_concurrency": 100_000}
-        actor = ray.remote(num_cpus=0, **concurrency)(cls)
-        return actor.options(scheduling_strategy=strategy, runtime_env={"env_vars": variables}).remote(self._settings)
+        return {"num_cpus": 0, "scheduling_strategy": _strategy(placement), "runtime_env": {"env_vars": variables}}
 
     def release(self, group: Any) -> None:
         if group in self._groups:

@@ -13,9 +13,11 @@ from relax.record import Recorder
 from relax.runtime.ray.actors import RewardModelActor
 from relax.runtime.ray.failures import explain
 from relax.runtime.ray.placement import Placer
+from relax.runtime.ray.stalls import explain_stall
+from relax.stacks.snapshot import JUDGE, REWARD_MODEL
 from relax.tasks import task_group
 
-TITLES = {"genrm": "judge", "reward_model": "reward model"}
+TITLES = {"genrm": JUDGE, "reward_model": REWARD_MODEL}
 
 
 class RayRewardModels:
@@ -25,6 +27,7 @@ class RayRewardModels:
         self._settings, self._placer, self._recorder = settings, placer, recorder
         self.actors: dict[str, list[Any]] = {served.role: [] for served in placer.layout.served}
         self._calls, self._started = itertools.count(), False
+        self._stalls: dict[str, asyncio.Task[str]] = {}
 
     async def start(self) -> None:
         async with task_group() as group:
@@ -37,10 +40,11 @@ class RayRewardModels:
         placement = await self._placer.place_reward_model(role, gpus, replica)
         actor = self._placer.start(RewardModelActor, placement, list(placement.gpus), {}, trainer=False)
         self.actors[role].append(actor)
+        starting = actor.start.remote(role, gpus, TITLES[role], replica)
         try:
-            pid = await asyncio.wait_for(actor.start.remote(role, gpus), self._settings.startup_timeout)
+            pid = await asyncio.wait_for(starting, self._settings.startup_timeout)
         except (RayError, TimeoutError) as error:
-            reason = explain(error) if isinstance(error, RayError) else "it took too long (--startup-timeout)"
+            reason = await self._reason(role, error, "it took too long (--startup-timeout).")
             raise RelaxError(f"the {TITLES[role]} failed to start: {reason}") from None
         self._recorder.log_event("grader_started", role=role, node=placement.ip, pid=pid, gpus=placement.gpus)
 
@@ -56,8 +60,16 @@ class RayRewardModels:
         try:
             return [result for part in await asyncio.wait_for(asyncio.gather(*calls), seconds) for result in part]
         except (RayError, TimeoutError) as error:
-            reason = explain(error) if isinstance(error, RayError) else f"no answer in {seconds:g} s (--stall-timeout)."
+            reason = await self._reason(role, error, f"no answer in {seconds:g} s (--stall-timeout).")
             raise RelaxError(f"the {TITLES[role]} is down: {reason}") from None
+
+    async def _reason(self, role: str, error: Exception, too_late: str) -> str:
+        """Many calls time out together, and share one look at the stacks."""
+        if isinstance(error, RayError):
+            return explain(error)
+        if role not in self._stalls or self._stalls[role].done():
+            self._stalls[role] = asyncio.create_task(explain_stall([TITLES[role]]))
+        return f"{too_late} {await asyncio.shield(self._stalls[role])}"
 
     async def peak_memory_gb(self) -> dict[str, float]:
         try:

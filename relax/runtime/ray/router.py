@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from fastapi import HTTPException, Response
 from ray.exceptions import RayError
 
 from relax.backends.protocols import Completion, Request
+from relax.backends.stragglers import Stragglers
 from relax.errors import RelaxError
 from relax.runtime.ray.failures import explain
 from relax.runtime.ray.registry import Registry
@@ -95,20 +97,23 @@ class Router:
 
 
 async def generate(
-    call_router: Callable[..., Awaitable[Any]], registry: Registry, requests: Sequence[Request]
+    call_router: Callable[..., Awaitable[Any]], registry: Registry, stragglers: Stragglers, requests: Sequence[Request]
 ) -> list[list[Completion]]:
     """Sends requests again if their engine fails, the router dies, or an answer is lost with its node."""
     groups: dict[int, list[Completion]] = {}
     losses = 0
     while pending := [position for position in range(len(requests)) if position not in groups]:
         try:
-            shares = await call_router("generate", [requests[p] for p in pending], [await registry.handles()])
+            sent, handles, began = [requests[p] for p in pending], await registry.handles(), time.perf_counter()
+            shares = await call_router("generate", sent, [handles])
             for share in shares:
                 if isinstance(share.answer, str) and share.engine in registry.members:
                     registry.members[share.engine].fail(share.answer)
             shares = [share for share in shares if not isinstance(share.answer, str)]
             for share, answer in zip(shares, await asyncio.gather(*(s.answer for s in shares)), strict=True):
                 groups.update(zip((pending[p] for p in share.positions), answer, strict=True))
+                if member := registry.members.get(share.engine):
+                    stragglers.note_call(member.slot, began, [sent[p] for p in share.positions], answer)
         except RayError as error:
             if (losses := losses + 1) == ATTEMPTS:
                 raise RelaxError(f"the engines' answers keep being lost: {explain(error)}") from None

@@ -5,13 +5,17 @@ import contextlib
 import logging
 from pathlib import Path
 
+import ray
+
 from relax.checkpoint.store import Checkpoint
 from relax.config.sources import paths_of
 from relax.errors import RelaxError, TrainerLost
 from relax.jobs.connection import Connection
+from relax.jobs.stacks import key_on_ray, submission_id
 from relax.jobs.visibility import verify_paths
 from relax.record import Recorder
 from relax.rollout.openai_api import AgentSessions
+from relax.runtime.monitor import Monitor
 from relax.runtime.ray.engines import RayEngines
 from relax.runtime.ray.placement import Placer, cluster_gpus, live_nodes
 from relax.runtime.ray.reward_models import RayRewardModels
@@ -19,6 +23,7 @@ from relax.runtime.ray.routes import cluster_routes
 from relax.runtime.ray.serving import ServeApp
 from relax.runtime.ray.trainers import RayTrainers
 from relax.runtime.routes import serving
+from relax.stacks.snapshot import CONTROLLER
 from relax.tasks import in_background, race, task_group
 from relax.training import wiring
 from relax.training.layout import plan_layout
@@ -36,6 +41,7 @@ class RayRuntime:
         self._placer = Placer(plan.settings, plan_layout(plan.settings, cluster_gpus()), connection.private)
         self._placer.check_capacity(self._placer.layout)
         self.app, self.sessions = ServeApp(connection.private), AgentSessions()
+        self.monitor = Monitor(key_on_ray(), CONTROLLER, plan.settings.stall_timeout)
         self.dtype = plan.settings.dtype_on("cuda" if self._placer.layout.trainer_on_gpu else "cpu")
 
     async def attempt(self, checkpoint: Checkpoint | None) -> None:
@@ -56,9 +62,12 @@ class RayRuntime:
             for work in (self._start_trainer(), self._deploy(), self.reward_models.start()):
                 group.create_task(work)
             await self.engines.started.wait()
+        self.monitor.start_watchdog()
         logger.info("Started %s.", self._placer.layout)
 
     async def _start_trainer(self) -> None:
+        if not self._placer.layout.ranks:
+            return
         async with self.engines.weights_lock:
             await self.trainers.start(self._checkpoint.folder if self._checkpoint else None)
             if self._placer.layout.colocate:
@@ -71,7 +80,8 @@ class RayRuntime:
     async def _deploy(self) -> None:
         if not self.app.url:
             await in_background(self.app.deploy, self.sessions.url)
-            roles = [*["rollout"] * self._settings.algorithm_spec.use_rollout, "trainer", *self._settings.served_roles]
+            layout = self._placer.layout
+            roles = ["rollout"] * bool(layout.engines) + ["trainer"] * bool(layout.ranks) + self._settings.served_roles
             self._recorder.log_event("routes", None, **dict.fromkeys(roles, self.app.url))
 
     async def _supervise(self) -> None:
@@ -112,6 +122,9 @@ async def run_on_ray(
         routes = cluster_routes(runtime, plan.run_dir, connection.token)
         runtime.sessions.url = await stack.enter_async_context(serving(routes))
         stack.callback(runtime.app.remove)
+        stack.enter_context(runtime.monitor)
+        job = submission_id() or (None if connection.private else ray.get_runtime_context().get_job_id())
+        runtime.monitor.announce(recorder, job, one_machine=connection.private)
         for restart in range(most + 1):
             try:
                 return await runtime.attempt(checkpoint)

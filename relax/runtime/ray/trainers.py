@@ -1,27 +1,36 @@
 """The trainer's ranks, as the controller sees them."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import ray
 from ray.exceptions import RayActorError, RayError
 
 from relax.backends.megatron.environment import environment
 from relax.backends.protocols import Rank
+from relax.backends.stragglers import Stragglers
 from relax.config.settings import Settings
 from relax.errors import RelaxError, TrainerLost
+from relax.runtime.monitor import trainer_stalled
+from relax.runtime.ray import stalls
 from relax.runtime.ray.actors import TrainerActor
 from relax.runtime.ray.failures import explain
-from relax.runtime.ray.placement import Placement, Placer, dump_stacks
+from relax.runtime.ray.placement import Placement, Placer
 from relax.sample import Batch, TrainResult
+from relax.stacks import report
+from relax.stacks.culprit import holds_up_a_collective
+from relax.stacks.snapshot import ENGINE, RANK, Snapshot
+from relax.tasks import race
 
 T = TypeVar("T")
 
 PEAK = "peak_memory_gb.actor"
 # When a rank dies, its peers fail at once, and Ray may need this long to report the death itself.
 DEATH_NOTICE_SECONDS = 5
+WATCH_SECONDS = 10
 
 
 class RayTrainers:
@@ -37,14 +46,14 @@ class RayTrainers:
         ]
         self.pids: list[int] = []
         self.status: dict[str, Any] = {"step": None, "training": False}
+        self.stragglers = Stragglers(settings.pipeline_model_parallel_size)
         self.both_fit = False
         """Whether the ranks stay on their GPUs beside colocated engines."""
 
     async def start(self, checkpoint: Path | None) -> None:
         seconds = self._settings.startup_timeout
-        introductions = await self._watched(
-            "start", asyncio.gather(*(r.introduce.remote() for r in self._ranks)), seconds
-        )
+        calls = [actor.introduce.remote(index, len(self._ranks)) for index, actor in enumerate(self._ranks)]
+        introductions = await self._watched("start", asyncio.gather(*calls), seconds)
         self.pids = [pid for pid, _ in introductions]
         calls = []
         for index, (actor, placement) in enumerate(zip(self._ranks, self.placements, strict=True)):
@@ -55,9 +64,10 @@ class RayTrainers:
 
     async def train(self, batch: Batch, step: int, kl_scale: float) -> TrainResult:
         self.status = {"step": step, "training": True}
-        results: list[TrainResult] = await self.call("train", ray.put(batch), step, kl_scale)
+        results, times = zip(*await self.call("train", ray.put(batch), step, kl_scale), strict=True)
         self.status["training"] = False
         results[0].metrics[PEAK] = max(result.metrics[PEAK] for result in results)
+        results[0].metrics.update(self.stragglers.metrics(list(times)))
         return results[0]
 
     async def save(self, folder: Path) -> None:
@@ -77,21 +87,39 @@ class RayTrainers:
     async def _watched(self, action: str, work: Awaitable[T], seconds: float | None = None) -> T:
         limit = "--startup-timeout" if seconds else "--stall-timeout"
         seconds = seconds or self._settings.stall_timeout
+        roles, stuck = [RANK, *[ENGINE] * (action == "send weights")], list[Snapshot]()
+        began = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
-                return await work
+                return await race(self._look_ahead(roles, stuck), work)
         except RayError as error:
-            if death := await self._death():
+            overdue, death = time.monotonic() - began >= self._collective_seconds, await self._death()
+            if stuck and overdue and (death or "timed out" in str(error).lower()):
+                opening = trainer_stalled(self._collective_seconds, action, "--distributed-timeout-minutes")
+                sequel = f" Then {death}" if death else ""
+                raise TrainerLost(f"{opening} {report.explain_stall(stuck)}{sequel}") from None
+            if death:
                 raise TrainerLost(death) from None
             raise RelaxError(f"the trainer failed to {action}: {explain(error)}") from None
         except TimeoutError:
-            await asyncio.gather(*map(dump_stacks, self.placements, self.pids))
             raise TrainerLost(
-                f"the trainer stalled: it took over {seconds:g} s ({limit}) to {action}. Its stacks are above."
+                f"{trainer_stalled(seconds, action, limit)} {await stalls.explain_stall(roles)}"
             ) from None
 
+    @property
+    def _collective_seconds(self) -> int:
+        return 60 * self._settings.distributed_timeout_minutes
+
+    async def _look_ahead(self, roles: list[str], stuck: list[Snapshot]) -> NoReturn:
+        """Keeps `stuck` to the latest stacks, if a collective is held up in them. When that times out, gloo raises and
+        NCCL ends the process, in the ranks that waited, and it is too late to look."""
+        while True:
+            await asyncio.sleep(self._collective_seconds / 2)
+            found = [process for process in await stalls.watch(WATCH_SECONDS) if process.role in roles]
+            stuck[:] = found if holds_up_a_collective(found) else []
+
     async def _death(self) -> str | None:
-        pings = [asyncio.wait_for(rank.introduce.remote(), DEATH_NOTICE_SECONDS) for rank in self._ranks]
+        pings = [asyncio.wait_for(rank.ping.remote(), DEATH_NOTICE_SECONDS) for rank in self._ranks]
         for index, outcome in enumerate(await asyncio.gather(*pings, return_exceptions=True)):
             if isinstance(outcome, RayActorError):
                 return f"trainer rank {index} on {self.placements[index].ip} died: {explain(outcome)}"

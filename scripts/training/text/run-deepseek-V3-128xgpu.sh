@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# GRPO on DeepSeek-V3, on 16 nodes of 8 GPUs of 288 GB. Its FP8 weights are trained, served and saved in bf16.
-# An engine cannot span nodes, and so each node must hold all 1.34 TB of them.
+# GRPO on DeepSeek-V3, on 16 nodes of 8 GPUs of 80 GB or more. Its FP8 weights are trained, served and saved in bf16.
+# They then take 1.34 TB, so an engine spans 8 nodes. The offloaded trainer takes up to 660 GB of each node's memory.
+# The engines leave half of each GPU to the trainer, which joins a layer's experts there to send them.
 # Extra arguments go to `relax train`. scripts/recipes/dapo-math.sh lists the variables and the files that it needs.
 # Try it first, on any machine: relax rehearse scripts/training/text/run-deepseek-V3-128xgpu.sh
 set -euo pipefail
@@ -20,10 +21,10 @@ JOB_ARGS=(
 
   --tensor-model-parallel-size 8 --pipeline-model-parallel-size 4 --decoder-last-pipeline-num-layers 13
   --expert-model-parallel-size 32 --expert-tensor-parallel-size 1
-  --recompute-granularity full --max-tokens-per-gpu 10240
+  --recompute-granularity full --max-tokens-per-gpu 10240 --optimizer-cpu-offload
   --use-rollout-routing-replay
 
-  --rollout-num-gpus-per-engine 8 --sglang-mem-fraction-static 0.8 --sglang-start-timeout 7200 --startup-timeout 7200
+  --rollout-num-gpus-per-engine 64 --sglang-mem-fraction-static 0.5 --sglang-start-timeout 7200 --startup-timeout 7200
 )
 
 relax submit --name "$experiment" -- python3 -m relax.entrypoints.train \

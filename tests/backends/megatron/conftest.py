@@ -15,6 +15,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_
 UNTIED = {"tie_word_embeddings": False}
 MODELS = {
     "llama": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "one-kv-head": ("llama", {"num_key_value_heads": 1}),
     "qwen2": ("qwen2", {"vocab_size": 259, **UNTIED}),
     "qwen3": ("qwen3", {"head_dim": 24, "num_hidden_layers": 3, "rope_parameters": YARN}),
     "moe": ("qwen3_moe", UNTIED),

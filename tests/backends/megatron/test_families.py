@@ -55,6 +55,27 @@ def test_the_options_of_a_config(tmp_path, family, changes, options):
     assert_as_transformers(folder, results, found)
 
 
+@pytest.mark.parametrize(
+    ("family", "kv_heads", "options"),
+    [
+        ("qwen3_5_moe_text", 2, layout(tp=4, ep=4, etp=1)),  # As published scripts split Qwen3.5-35B-A3B.
+        ("qwen3_5_text", 1, layout(tp=2, cp=2, recompute_granularity="full")),
+        ("gpt_oss", 1, layout(tp=2)),
+    ],
+)
+def test_ranks_may_share_a_key_value_head(tmp_path, family, kv_heads, options):
+    """Between them, these have gates, norms of queries and keys, biases and sinks."""
+    folder = save_family(tmp_path / "source", family, num_attention_heads=4 * kv_heads, num_key_value_heads=kv_heads)
+    batch = random_batch()
+    run(folder, [*updates(batch, 1), ("save", tmp_path / "1")])
+    steps = [("save", tmp_path / "0"), *updates(batch), weights, ("load", tmp_path / "1"), *updates(batch, 1)]
+    for results in run(folder, [*steps, ("save", tmp_path / "2")], **options):
+        assert_as_transformers(folder, results[1:4], results[4])
+    assert bits(stored(tmp_path / "0" / "model")) == bits(stored(folder))
+    _, last, found = run(folder, [("load", tmp_path / "2"), *updates(batch, 1), weights])[0]
+    assert_as_transformers(folder, [last], found)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3", "gpt_oss"])
 def test_bfloat16_is_as_near_to_float32_as_in_transformers_and_resumes_exactly(families, tmp_path, family):
     folder, batch = families(family), random_batch()

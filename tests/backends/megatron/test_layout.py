@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from relax.backends.megatron.environment import environment
-from relax.backends.megatron.layout import check_layout, check_shape, memory_per_rank
+from relax.backends.megatron.layout import check_layout, check_shape
 from relax.config.flags import Parser, parse_settings
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -37,6 +37,16 @@ def parse(flags):
     return parse_settings(flags.split(), Parser("relax", "", ""), Settings)[0]
 
 
+def heads(queries, keys):
+    sizes = {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 12, "head_dim": 128}
+    return AutoConfig.for_model("qwen3", num_attention_heads=queries, num_key_value_heads=keys, **sizes)
+
+
+def test_tensor_parallelism_may_be_a_multiple_of_the_key_value_heads():
+    config = AutoConfig.for_model("qwen3_5_moe", text_config={"num_attention_heads": 16, "num_key_value_heads": 2})
+    assert check_layout(Settings(**layout(tp=4, ep=8, etp=1)), config, 8).startswith("8 ranks: TP 4 x PP 1")
+
+
 def test_the_flags_of_a_real_mixture_of_experts_job():
     settings = parse(FLAGS_30B)
     check_shape(settings, QWEN3_30B)
@@ -45,14 +55,15 @@ def test_the_flags_of_a_real_mixture_of_experts_job():
         "16 ranks: TP 4 x PP 1 x CP 1 x DP 4, sequence parallel; experts at TP 1 x EP 8 x DP 2"
     )
     assert environment(settings) == {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-    assert 40e9 < memory_per_rank(settings, QWEN3_30B, 8) < 80e9  # It is known to fit GPUs of 80 GB.
 
 
 @pytest.mark.parametrize(
     ("config", "ranks", "options", "cause"),
     [
         (QWEN3_4B, 6, layout(tp=3), "--tensor-model-parallel-size 3 does not divide the 32 attention heads"),
-        (QWEN3_30B, 8, layout(tp=8), "--tensor-model-parallel-size 8 does not divide the 4 key-value heads"),
+        (QWEN3_30B, 64, layout(tp=64), "--tensor-model-parallel-size 64 does not divide the 32 attention heads"),
+        (heads(12, 4), 6, layout(tp=6), "size 6 is neither a divisor nor a multiple of the 4 key-value heads"),
+        (heads(12, 2), 6, layout(tp=6), "size 6 does not divide the 256 rows of the key projection"),
         (QWEN3_4B, 8, layout(pp=8), "--pipeline-model-parallel-size 8 does not divide the 36 layers"),
         (QWEN3_4B, 2, layout(pp=2, decoder_last_pipeline_num_layers=36), "36 layers, with 36 in the last stage"),
         (QWEN3_4B, 6, layout(tp=2, cp=2), "TP 2 x PP 1 x CP 2 does not divide the 6 trainer ranks"),
@@ -138,14 +149,6 @@ def test_spellings_of_the_expert_pattern(pattern):
 def test_flags_that_cannot_be_honoured_are_refused_by_name(flags):
     with pytest.raises(UsageError, match=flags.split()[0]):
         parse(flags)
-
-
-@pytest.mark.parametrize(("config", "weights"), [(QWEN3_4B, 4.02e9), (QWEN3_30B, 30.5e9)])
-def test_memory_follows_the_published_number_of_weights(config, weights):
-    """A weight takes 2 bytes, its gradient 4, and the optimizer 12, which data-parallel ranks share."""
-    small = Settings(max_tokens_per_gpu=1, rollout_max_response_len=1)
-    assert memory_per_rank(small, config, 1) == pytest.approx(18 * weights, rel=0.05)
-    assert memory_per_rank(small, config, 1) - memory_per_rank(small, config, 4) == pytest.approx(9 * weights, rel=0.01)
 
 
 def test_checking_needs_neither_megatron_nor_torch():

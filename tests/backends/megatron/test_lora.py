@@ -45,6 +45,7 @@ def train_with_peft(model, batch):
         ("qwen3_next", layout(pp=2, ranks=4, lora_target_modules=["q_proj"])),  # The first stage has no adapter.
         ("deepseek_v3", layout(tp=2, cp=2, ep=2, **FULL)),
         ("gpt_oss", layout(tp=2)),
+        ("qwen3_5_text", layout(tp=4)),  # Two ranks share each key-value head.
     ],
 )
 def test_three_updates_agree_with_peft_and_the_base_is_the_reference(families, tmp_path, family, options):

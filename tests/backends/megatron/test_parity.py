@@ -10,6 +10,7 @@ SELECTIVE = {"recompute_activations": True, "recompute_modules": ["core_attn", "
 CASES = {
     "one-rank": ("llama", layout()),
     "tp2": ("llama", layout(tp=2)),
+    "tp2-one-key-value-head": ("one-kv-head", layout(tp=2, **SELECTIVE)),
     "pp2-tied": ("llama", layout(pp=2)),
     "dp2": ("llama", layout(ranks=2)),
     "cp2": ("llama", layout(cp=2)),

@@ -41,12 +41,6 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run():
-    with asyncio.Runner() as runner:
-        yield runner.run
-
-
-@pytest.fixture(scope="module")
 def engine(model, run):
     require_sglang()
     with pytest.MonkeyPatch.context() as patch:

@@ -26,7 +26,7 @@ def stock_gradients(model, batch, temperature=1.0, entropy_coef=0.0):
 def gradients(trainer, batch, **settings):
     found = {}
 
-    def keep():
+    def keep(before_step):
         masters = trainer.optimizer.masters.items()
         found.update({name: master.grad.cpu() for name, master in masters if master.grad is not None})
         return 0.0, 0.0

@@ -38,7 +38,14 @@ class Attention:
 
     @property
     def split_sizes(self) -> dict[str, int]:
-        return {f"the {self.heads} attention heads": self.heads, f"the {self.kv_heads} key-value heads": self.kv_heads}
+        return {f"the {self.heads} attention heads": self.heads}
+
+    def key_value_fault(self, ranks: int) -> str | None:
+        """A tensor-parallel rank holds whole key-value heads, or an equal part of one."""
+        if self.kv_heads % ranks and ranks % self.kv_heads:
+            return f"is neither a divisor nor a multiple of the {self.kv_heads} key-value heads"
+        key_rows = self.kv_heads * self.head_dim
+        return f"does not divide the {key_rows} rows of the key projection" if key_rows % ranks else None
 
     @property
     def cached_values(self) -> int:
@@ -71,9 +78,13 @@ class Attention:
         }
 
     def _qkv(self, prefix: str, kind: str, shard: Shard) -> Source:
-        """Megatron's rows are grouped by key-value head: its queries, their gates, its key, and its value."""
-        groups, per_head = self.kv_heads // shard.ranks, 1 + self.gated
-        queries = per_head * self.heads // self.kv_heads * self.head_dim
+        """Megatron's rows are grouped by key-value head: its queries, their gates, its key, and its value.
+
+        Ranks that share a key-value head each have one such group, with a part of the key's rows and of the value's.
+        """
+        groups, per_head = max(self.kv_heads // shard.ranks, 1), 1 + self.gated
+        query_rows, key_rows = per_head * self.heads * self.head_dim, self.kv_heads * self.head_dim
+        queries, keys = (count // (shard.ranks * groups) for count in (query_rows, key_rows))
 
         def span(start: int, size: int) -> Callable[[Tensor], Tensor]:
             return lambda local: local.unflatten(0, (groups, -1)).narrow(1, start, size)
@@ -81,12 +92,11 @@ class Attention:
         def by_head(local: Tensor) -> Tensor:  # In a checkpoint, each head's gate follows its own query.
             return span(0, queries)(local).unflatten(1, (per_head, -1, self.head_dim)).transpose(1, 2)
 
-        keys = (shard.of(self.kv_heads * self.head_dim),)
         return Source(
             [
-                Piece(f"{prefix}q_proj.{kind}", (shard.of(self.kv_heads * queries),), by_head),
-                Piece(f"{prefix}k_proj.{kind}", keys, span(queries, self.head_dim)),
-                Piece(f"{prefix}v_proj.{kind}", keys, span(queries + self.head_dim, self.head_dim)),
+                Piece(f"{prefix}q_proj.{kind}", (shard.of(query_rows),), by_head),
+                Piece(f"{prefix}k_proj.{kind}", (shard.of(key_rows),), span(queries, keys)),
+                Piece(f"{prefix}v_proj.{kind}", (shard.of(key_rows),), span(queries + keys, keys)),
             ]
         )
 

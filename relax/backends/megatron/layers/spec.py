@@ -11,6 +11,7 @@ from relax.backends.megatron import blocks, core
 from relax.backends.megatron.architecture import Architecture, Layer
 from relax.backends.megatron.layers import mixers
 from relax.backends.megatron.layers.local import CoreAttention, RMSNorm
+from relax.backends.megatron.layers.shared_heads import SharedHeadAttention
 from relax.backends.megatron.layout import expert_tensor_ranks
 from relax.config.settings import Settings
 from relax.errors import UsageError
@@ -142,6 +143,8 @@ def block_spec(config: core.TransformerConfig, model: Architecture, rope_factor:
             parts.self_attention = core.ModuleSpec(OWN_MIXERS[type(layer.mixer)], params={"block": layer.mixer})
             continue
         parts.self_attention = _unshared(parts.self_attention)
+        if layer.mixer.kv_heads < config.tensor_model_parallel_size:
+            parts.self_attention.module = SharedHeadAttention
         attention = parts.self_attention.submodules
         if not uses_te_attention(config, layer, rope_factor):
             attention.core_attention = functools.partial(CoreAttention, layer.mixer, rope_factor)

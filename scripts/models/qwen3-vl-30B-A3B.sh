@@ -1,0 +1,1 @@
+qwen3-VL-30B-A3B-Instruct.sh

@@ -1,0 +1,1 @@
+qwen3-VL-4B-Instruct.sh
