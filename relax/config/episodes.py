@@ -51,6 +51,11 @@ class EpisodeSettings(Section):
         return [name for name in DRIVERS if getattr(self, name)]
 
     @property
+    def has_chat_episodes(self) -> bool:
+        """Whether episodes render messages at each turn. A custom generate function gets the prompt's tokens."""
+        return bool(set(self.drivers) - {"custom_generate_function_path"})
+
+    @property
     def environment_package(self) -> str | None:
         """The package that --environment comes from, unless it is the user's own class."""
         package, colon, _ = (self.environment or "").partition(":")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from relax.chat.arguments import Tools
 from relax.chat.format import ChatFormat
+from relax.chat.parsing import PromptParser
 from relax.chat.template import tool_listing
 from relax.config.data import DataSettings
 from relax.data.clips import ClipFormat
@@ -59,6 +60,20 @@ class PromptEncoder:
             return None
         text = prompt if isinstance(prompt, str) else prompt[0]["content"]
         return text if self.format.is_rendered(text) else None
+
+    def parsed(self, text: str, tools: Tools) -> Messages:
+        """The messages of a rendered prompt."""
+        if any(mark in text for mark in self._marks) or not (messages := self._parser.messages(text, tools)):
+            raise BadRow(
+                "the prompt has been through a chat template, and its messages cannot be read back. Tools, "
+                "environments and agents render the conversation at each turn. Give the prompt as messages or as plain "
+                "text, or give the --apply-chat-template-kwargs that it was rendered with"
+            )
+        return messages
+
+    @cached_property
+    def _parser(self) -> PromptParser:
+        return PromptParser(self.format.template)
 
     def is_plain_text(self, prompt: str | Messages) -> bool:
         """Whether the model sees this prompt with no chat markup."""

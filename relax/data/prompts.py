@@ -43,9 +43,13 @@ class PromptSet:
         tools: Tools = (),
         reading: Reading = FOR_TRAINING,
         name: str = "",
+        parses_rendered: bool = False,
     ) -> None:
-        """`tools` are shown with the rows that name none of their own. `name` is the source's or the held-out set's."""
-        self._tools, self.name = list(tools), name
+        """`tools` are shown with the rows that name none of their own. `name` is the source's or the held-out set's.
+
+        `parses_rendered` is for episodes that apply the chat template themselves, and so would apply it twice.
+        """
+        self._tools, self.name, self._parses_rendered = list(tools), name, parses_rendered
         self.max_tokens = max_tokens
         self._rows = Rows(source, settings, schemas, reading)
         self.source, self.schema, self.files = self._rows.source, self._rows.schema, self._rows.files()
@@ -101,7 +105,7 @@ class PromptSet:
 
     def questions(self) -> Iterator[int]:
         """A hash of each row's media and of what its user says, whatever the letter case and the spacing."""
-        for row in self._rows:
+        for row in map(self._row, range(len(self))):
             chat = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
             said = " ".join(message["content"] for message in chat if message["role"] == "user") or str(chat)
             shown = [(row.extras or {}).get(f"{kind}s") or [] for kind in KINDS]
@@ -132,8 +136,25 @@ class PromptSet:
             text += f" {self._begun:,} end with an assistant's message, which the model will continue."
         return text
 
-    def _prompt(self, index: int) -> Prompt:
+    def _row(self, index: int) -> Row:
         row = self._rows[index]
+        if not (self._parses_rendered and (text := self._encoder.rendered(row.prompt))):
+            return row
+        extras = row.extras or {}
+        try:
+            messages = self._encoder.parsed(text, extras.get("tools", self._tools))
+        except BadRow as problem:
+            raise self._rows.error(index, str(problem)) from None
+        *before, last = messages
+        if isinstance(row.prompt, list) or any(message["role"] != "system" for message in before):
+            return row._replace(prompt=messages)
+        # Text stays text, since the user's code may read it.
+        return row._replace(
+            prompt=last["content"], extras=extras | {"system": before[0]["content"]} if before else extras
+        )
+
+    def _prompt(self, index: int) -> Prompt:
+        row = self._row(index)
         extras = row.extras or {}
         try:
             files = self._loading.pop(index).result() if index in self._loading else self._media(index, extras)
@@ -159,6 +180,8 @@ class PromptSet:
     def _measure(self) -> None:
         for row in self._rows.shapes.values():
             self._prompt(row)
+        for row in range(len(self)) if self._parses_rendered else ():
+            self._row(row)
         tokens = 0
         for row in random.Random(0).sample(range(len(self)), min(len(self), MEASURED_ROWS)):
             tokens += self._measure_row(row) + MEDIA_COST * bool(self._settings.multimodal_keys)

@@ -79,9 +79,7 @@ class Task:
         return models.model_folder(self.settings.hf_checkpoint, weights=False)
 
     def _as_read(self, settings: Settings) -> Settings:
-        """Multi-turn episodes always use the chat template, except those of a custom generate function."""
-        chat = set(settings.drivers) - {"custom_generate_function_path"}
-        return settings.replace(apply_chat_template=True) if chat else settings
+        return settings.replace(apply_chat_template=True) if settings.has_chat_episodes else settings
 
     @cached_property
     def format(self) -> ChatFormat:
@@ -102,7 +100,8 @@ class Task:
                 f"{prompt} plus {response_flag} {response} is longer than the model's context, {context} tokens."
             )
         arguments = self._as_read(settings), self.tokenizer, asked or context - response, self.processor
-        return PromptSet(source, *arguments, tools=Toolbox(settings).definitions, reading=reading, name=name)
+        tools, parses = Toolbox(settings).definitions, settings.has_chat_episodes
+        return PromptSet(source, *arguments, tools=tools, reading=reading, name=name, parses_rendered=parses)
 
     def _examples(
         self, source: str | list[str], settings: Settings, schemas: tuple[Schema, ...], reading: Reading, name: str = ""

@@ -11,6 +11,7 @@ from relax.errors import UsageError
 from relax.sample import SampleStatus
 from tests.rollout.scripted import Scripted, call
 from tests.runs import Trained, plan_of, write_rows
+from tests.templates import tokenizer_for
 from tests.tiny import EOS
 
 PLAYERS = Path(__file__).with_name("players.py")
@@ -174,3 +175,23 @@ def test_a_model_that_was_shown_a_call_makes_it_and_is_trained_on_it(roomy_model
     last = Trained(hf_checkpoint=roomy_model, prompt_data=rows, **tools("add"), **options).steps[-1]
 
     assert last["tool_calls_mean"] > 0.5 and last["reward_mean"] > 0.5 and last["logprob_gap_max"] < 1e-3
+
+
+@pytest.mark.parametrize("as_message", [False, True])
+@pytest.mark.parametrize("listed", [None, [ADD]])
+def test_a_prompt_that_is_already_rendered_goes_through_the_template_once(play, as_message, listed):
+    render = partial(tokenizer_for("qwen2_5").apply_chat_template, tokenize=False, add_generation_prompt=True)
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add 2 and 3."}]
+    prompt = render(chat, tools=listed)
+    run = play(["5"], "qwen2_5", [{"role": "user", "content": prompt}] if as_message else prompt, **tools("add"))
+
+    assert run.tokenizer.decode(run.contexts[0]) == render(chat, tools=[ADD])
+    assert run.sample.prompt == (chat if as_message else "Add 2 and 3.")
+
+
+def test_a_rendered_prompt_that_cannot_be_read_back_is_refused_before_the_run(roomy_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("relax.data.prompts.MEASURED_ROWS", 1)
+    begun = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nWell,"
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": text, "label": "1"} for text in ["Hi"] * 50 + [begun]])
+    with pytest.raises(UsageError, match=r"line 51.*messages cannot be read back"):
+        plan_of(hf_checkpoint=roomy_model, prompt_data=rows, rollout_max_response_len=9, **tools("add"))
