@@ -77,23 +77,30 @@ def _cast(folder: Path, dtype: str, trust_remote_code: bool) -> None:
     _save(model, folder)
 
 
+def recorded_base(checkpoint: Path) -> str:
+    return str(read_json(checkpoint / "model" / ADAPTER_CONFIG)["base_model_name_or_path"])
+
+
+def base_folder(checkpoint: Path, base: str | None, flag: str = "--hf-checkpoint") -> Path:
+    """Where an adapter's model is: at `base`, which the user gives by `flag`, or else where it was in training."""
+    base = base or recorded_base(checkpoint)
+    try:
+        folder = models.model_folder(base)
+        same = weights_fingerprint(folder) == Checkpoint.read(checkpoint).state["identity"]["hf_checkpoint"]
+    except UsageError as error:
+        raise UsageError(f"the adapter needs its model: {error} Say where it is with {flag}.") from None
+    if not same:
+        raise UsageError(f"{base} is not the model that the adapter in {checkpoint} was trained on.")
+    return folder
+
+
 def _merge(checkpoint: Path, folder: Path, base: str | None, trust_remote_code: bool) -> Path:
     """Returns the folder of the base model."""
     try:
         import peft
     except ImportError:
         raise UsageError("merging a LoRA adapter needs an extra: pip install 'relax-rl[lora]'") from None
-    config = read_json(checkpoint / "model" / ADAPTER_CONFIG)
-    base = base or config["base_model_name_or_path"]
-    try:
-        same = (
-            weights_fingerprint(models.model_folder(base))
-            == Checkpoint.read(checkpoint).state["identity"]["hf_checkpoint"]
-        )
-    except UsageError as error:
-        raise UsageError(f"the adapter needs its model: {error} Say where it is with --hf-checkpoint.") from None
-    if not same:
-        raise UsageError(f"{base} is not the model that the adapter in {checkpoint} was trained on.")
-    model = _load(base, config["task_type"] == "SEQ_CLS", "float32", trust_remote_code)
+    config, source = read_json(checkpoint / "model" / ADAPTER_CONFIG), base_folder(checkpoint, base)
+    model = _load(str(source), config["task_type"] == "SEQ_CLS", "float32", trust_remote_code)
     _save(peft.PeftModel.from_pretrained(model, checkpoint / "model").merge_and_unload(), folder)
-    return models.model_folder(base)
+    return source

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from relax.backends.export import export_model, is_adapter
+from relax.backends.export import base_folder, export_model, is_adapter, recorded_base
 from relax.checkpoint.export import find_weights
 from relax.checkpoint.store import MANIFEST
 from relax.config.files import read_settings_file
@@ -44,18 +44,17 @@ def export(argv: list[str]) -> int:
     return 0
 
 
-def _settings_of_source(source: str, scratch: Path) -> dict[str, Any]:
+def _settings_of_source(source: str) -> dict[str, Any]:
     """A run or a checkpoint brings the settings that it was trained with."""
     path, recorded = Path(source), {}
     run_dir = path.resolve().parents[1] if (path / MANIFEST).exists() else path
     if (run_dir / SETTINGS).exists():
         recorded = {name: value for name, (value, _) in read_settings_file(run_dir / SETTINGS).items()}
-        recorded |= {"ref_load": recorded.get("ref_load") or recorded.get("hf_checkpoint")}
     elif not (path / MANIFEST).exists():
         return {"hf_checkpoint": source}
     model = find_weights(path).folder / "model"
-    if is_adapter(model.parent):
-        export_model(model.parent, model := scratch / "merged", None, bool(recorded.get("trust_remote_code")))
+    start = recorded_base(model.parent) if is_adapter(model.parent) else recorded.get("hf_checkpoint")
+    recorded |= {"ref_load": recorded.get("ref_load") or start}
     whole: dict[str, Any] = {
         "lora_rank": 0,
         "lora_alpha": None,
@@ -63,6 +62,19 @@ def _settings_of_source(source: str, scratch: Path) -> dict[str, Any]:
         "optimizer_in_backward": False,
     }
     return recorded | whole | {"hf_checkpoint": str(model), "rollout_backend": "torch", "sglang_urls": []}
+
+
+def _with_adapter_merged(settings: Settings, lora_base: str | None, scratch: Path) -> Settings:
+    model = Path(settings.hf_checkpoint)
+    checkpoint = model.parent
+    if not (model.name == "model" and (checkpoint / MANIFEST).exists() and is_adapter(checkpoint)):
+        if lora_base:
+            raise UsageError(f"--lora-base is for a LoRA run, and {settings.hf_checkpoint} is no adapter.")
+        return settings
+    base = str(base_folder(checkpoint, lora_base, "--lora-base"))
+    export_model(checkpoint, scratch / "merged", base, settings.trust_remote_code)
+    reference = base if settings.ref_load == recorded_base(checkpoint) else settings.ref_load
+    return settings.replace(hf_checkpoint=str(scratch / "merged"), ref_load=reference)
 
 
 def _training_data(settings: Settings) -> dict[str, Any]:
@@ -82,6 +94,7 @@ def eval(argv: list[str]) -> int:
         usage="%(prog)s [CONFIG.yaml | RUN | MODEL] [FLAGS]",
     )
     parser.add_argument("config", nargs="?", metavar="SOURCE", help="A settings file, a run, a checkpoint or a model.")
+    parser.add_argument("--lora-base", metavar="MODEL", help="Where an adapter's model is, if it has moved.")
     with tempfile.TemporaryDirectory() as scratch:
         base = None
         if (
@@ -89,8 +102,8 @@ def eval(argv: list[str]) -> int:
             and not argv[0].startswith("-")
             and not (Path(argv[0]).is_file() or argv[0].endswith((".yaml", ".yml")))
         ):
-            base, argv = _settings_of_source(argv[0], Path(scratch)), argv[1:]
-        settings, _ = parse_settings(argv, parser, Settings, base=base)
+            base, argv = _settings_of_source(argv[0]), argv[1:]
+        settings, arguments = parse_settings(argv, parser, Settings, base=base)
         if settings.sglang_urls:
             raise UsageError("--sglang-urls cannot be scored here: nothing says which weights those servers hold.")
         if not settings.eval_prompt_data:
@@ -101,7 +114,7 @@ def eval(argv: list[str]) -> int:
             each.reward_terms() for each in settings.by_held_out_set().values()
         ):
             settings = settings.replace(algorithm="grpo")
-        metrics = asyncio.run(_score(settings))
+        metrics = asyncio.run(_score(_with_adapter_merged(settings, arguments.lora_base, Path(scratch))))
 
     for name in settings.eval_prompt_data:
         logger.info("%s: %s", name, describe(name, metrics))

@@ -48,7 +48,7 @@ def test_it_opens_whole(stored, capsys):
     assert len(rows(output("samples", name, "--json"))) in (8, 16) and "finished" in output("show", name)
     assert isinstance(json.loads(output("doctor", name, "--json")), list)
     output("report", name)
-    assert "lora" in name or "reward_mean" in output("eval", name)  # An adapter names the folder of its model.
+    assert "reward_mean" in output("eval", name, *["--lora-base", "model"] * ("lora" in name))
     output("export", name, "exported", "--hf-checkpoint", "model")
     start, end = (AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp for folder in ("model", "exported"))
     assert 0 < (end.up_proj.weight - start.up_proj.weight).abs().max() < 0.01

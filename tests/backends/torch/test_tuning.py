@@ -1,6 +1,9 @@
 """LoRA, and the options that save memory without changing the result."""
 
 import asyncio
+import json
+import math
+import shutil
 
 import numpy as np
 import pytest
@@ -8,16 +11,19 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification
 
+import relax
 from relax.backends.export import export_model
 from relax.backends.learner import Learner
 from relax.backends.protocols import Rank, Request, Sampling
 from relax.backends.torch.engine import TorchEngine
 from relax.checkpoint.identity import identity_of
 from relax.checkpoint.store import CheckpointStore
+from relax.cli.main import main
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.sample import Trajectory
 from tests.backends.torch.helpers import make_trainer, padded_scores, random_batch, stock_model, update
+from tests.runs import write_rows
 from tests.tiny import save_tiny_model
 
 
@@ -114,3 +120,23 @@ def test_only_the_adapter_goes_to_a_torch_engine_and_all_is_merged_for_sglang(ti
     torch.testing.assert_close(dict(merged.policy.named_weights()), dict(engine.model.named_parameters()))
     with pytest.raises(UsageError, match="are: down_proj, gate_proj"):
         make_trainer(tiny_model, lora_rank=2, lora_target_modules=["query"])
+
+
+def test_a_run_is_scored_alike_after_its_model_has_moved(tiny_model, tmp_path, capsys):
+    model, run = shutil.copytree(tiny_model, tmp_path / "model"), str(tmp_path / "run")
+    rows = write_rows(
+        tmp_path / "pairs.jsonl", [{"prompt": f"Say {n}:", "chosen": "a", "rejected": "b"} for n in range(4)]
+    )
+    job = {"algorithm": "dpo", "lora_rank": 2, "lr": 1e-2, "num_rollout": 2, "rollout_batch_size": 4}
+    relax.train(hf_checkpoint=str(model), prompt_data=rows, run_dir=run, **job)
+
+    def scored(*flags, status=0):
+        capsys.readouterr()
+        assert main(["eval", run, *flags]) == status
+        return capsys.readouterr()
+
+    before = json.loads(scored().out)
+    assert before["eval.eval.loss"] < math.log(2) - 0.01  # That is the loss of the model without its adapter.
+    moved = model.rename(tmp_path / "moved")
+    assert "Say where it is with --lora-base" in scored(status=2).err
+    assert json.loads(scored("--lora-base", str(moved)).out) == before
