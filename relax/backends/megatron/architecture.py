@@ -92,6 +92,8 @@ class Family:
     """Whether SGLang's model follows `tie_word_embeddings`."""
     sglang_slides: bool = False
     """Whether it follows `sliding_window`."""
+    sglang_dp_attention: bool = True
+    """Whether its layers can run under data-parallel attention."""
 
 
 def rope(config: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from relax.backends.megatron.blocks import Attention, DeltaNet
 from relax.backends.megatron.families import describe, families
 from relax.backends.models import deep_stack_levels
 from relax.backends.quantization import unreadable_quantization
-from relax.backends.sglang.command import interpreter, passed_through
+from relax.backends.sglang.command import attention_replicas, interpreter, passed_through
 from relax.config.settings import Settings
 from relax.errors import UsageError
 
@@ -124,7 +124,7 @@ def _fault(settings: Settings, config: PreTrainedConfig) -> str | None:
 
 def check_model(settings: Settings, config: PreTrainedConfig, ranks: int, *, updated: bool = True) -> None:
     """`updated`: it serves the policy, and not a judge."""
-    text, flags = config.get_text_config(), passed_through(settings)
+    text, replicas = config.get_text_config(), 1 if settings.sglang_urls else attention_replicas(settings)
     if updated and (fault := _fault(settings, config)):
         raise UsageError(f"{fault}. --rollout-backend torch can run it.")
     if updated and (quantization := unreadable_quantization(config)):
@@ -133,12 +133,16 @@ def check_model(settings: Settings, config: PreTrainedConfig, ranks: int, *, upd
         raise UsageError(f"Relax cannot run {config.model_type}, which has no attention heads, in SGLang.")
     groups = getattr(text, "num_key_value_heads", None) or heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0 and not (groups % size and size % groups)]
-    # Under data-parallel attention, the heads are split among fewer ranks.
-    dp_attention = flags.keys() & {"enable-dp-attention", "attn-dp-size", "attention-data-parallel-size"}
     if (model := describe(config)) and (delta_net := model.first(DeltaNet)):
         sizes = [size for size in sizes if delta_net.key_heads % size == 0]
-    if ranks not in sizes and not dp_attention:
+    if replicas > 1 and model and not families()[config.model_type].sglang_dp_attention:
         raise UsageError(
-            f"--rollout-num-gpus-per-engine {ranks} does not divide the model's {heads} attention heads and "
+            f"SGLang has no data-parallel attention for a {text.model_type} model. Leave its flags out, and for more "
+            "engines give a smaller --rollout-num-gpus-per-engine."
+        )
+    if ranks not in (sizes := [size * replicas for size in sizes]):
+        split = f", in {replicas} groups for data-parallel attention," * (replicas > 1)
+        raise UsageError(
+            f"--rollout-num-gpus-per-engine {ranks}{split} does not divide the model's {heads} attention heads and "
             f"{groups} key-value heads. These would: {', '.join(map(str, sizes))}."
         )

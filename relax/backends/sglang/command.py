@@ -67,6 +67,17 @@ def passed_through(settings: Settings) -> dict[str, list[str]]:
     return flags
 
 
+def attention_replicas(settings: Settings) -> int:
+    """How many groups of an engine's ranks each attend to their own requests: 1 without data-parallel attention."""
+    flags, names = passed_through(settings), ["attn-dp-size", "attention-data-parallel-size"]
+    names += ["dp-size", "data-parallel-size"] * ("enable-dp-attention" in flags)
+    if not (name := next((name for name in names if name in flags), None)):
+        return 1
+    if not (given := " ".join(flags[name])).isdecimal() or not int(given):
+        raise UsageError(f"--sglang-{name} takes a positive number, but got {given!r}.")
+    return int(given)
+
+
 def interpreter(settings: Settings, device: str) -> str:
     if named := settings.sglang_python or os.environ.get("SGLANG_PYTHON"):
         return str(Path(named).expanduser())

@@ -61,6 +61,23 @@ def test_models_that_the_engine_would_get_wrong_are_refused(model_type, shape, m
         check(2, AutoConfig.for_model(model_type, **shape))
 
 
+def test_data_parallel_attention_needs_a_family_and_a_size_that_the_server_can_run():
+    def with_groups(groups, ranks, model_type="qwen3"):
+        config = AutoConfig.for_model(model_type, num_attention_heads=4, num_key_value_heads=2)
+        return check(ranks, config, sglang_args={"enable-dp-attention": [], "dp-size": [str(groups)]})
+
+    assert with_groups(2, 8) and with_groups(3, 6) and with_groups(1, 2, "llama")
+    for ranks in (0, 3, 6):
+        with pytest.raises(UsageError, match=r"in 2 groups for data-parallel attention.*would: 2, 4, 8\."):
+            with_groups(2, ranks)
+    for model_type in ("llama", "mistral", "qwen2"):
+        with pytest.raises(UsageError, match=f"no data-parallel attention for a {model_type} model"):
+            config = AutoConfig.for_model(model_type, sliding_window=None)
+            check(2, config, sglang_args={"attn-dp-size": ["2"]})
+    with pytest.raises(UsageError, match="--sglang-dp-size takes a positive number, but got 'two'"):
+        with_groups("two", 2)
+
+
 def test_a_missing_or_old_install_gives_the_command(tmp_path):
     venv.create(tmp_path, symlinks=True)
     settings = settings_for(sglang_python=str(tmp_path / "bin/python"))

@@ -11,4 +11,6 @@ def describe(config: Any) -> Architecture:
     return Architecture.of(config, [layer] * config.num_hidden_layers)
 
 
-FAMILY = Family("Llama", ("llama",), describe, fixed={"attention_bias": False, "mlp_bias": False})
+FAMILY = Family(
+    "Llama", ("llama",), describe, fixed={"attention_bias": False, "mlp_bias": False}, sglang_dp_attention=False
+)

@@ -11,4 +11,4 @@ def describe(config: Any) -> Architecture:
     return Architecture.of(config, [layer] * config.num_hidden_layers)
 
 
-FAMILY = Family("Mistral", ("mistral",), describe)
+FAMILY = Family("Mistral", ("mistral",), describe, sglang_dp_attention=False)

@@ -11,4 +11,4 @@ def describe(config: Any) -> Architecture:
     return Architecture.of(config, [Layer(mixer, Mlp(config.intermediate_size)) for mixer in mixers])
 
 
-FAMILY = Family("Qwen2", ("qwen2",), describe)
+FAMILY = Family("Qwen2", ("qwen2",), describe, sglang_dp_attention=False)
