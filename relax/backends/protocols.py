@@ -65,7 +65,8 @@ class Trainer(Protocol):
         """Unsharded tensors in the compute dtype, named and shaped as in the transformers model's parameters.
 
         Stored buffers follow, in their own dtype. Tied weights come once. Under LoRA, a torch engine gets only
-        `LAYER.lora_A` and `LAYER.lora_B`. This is collective: every rank must exhaust the iterator.
+        `LAYER.lora_A` and `LAYER.lora_B`. For SGLang, a stack of experts may come as its matrices, named as in a
+        checkpoint. This is collective: every rank must exhaust the iterator.
         """
         ...
 

@@ -11,6 +11,9 @@ from relax.backends.megatron.families import describe
 from relax.backends.models import deep_stack_levels, has_towers
 from relax.config.settings import Settings
 
+GATHERED_VALUES = 2**27
+"""The most values of a layer's experts that the Megatron trainer joins at once, unless one expert has more."""
+
 
 def architecture(config: Any) -> Architecture:
     if model := describe(config):

@@ -82,7 +82,7 @@ def test_the_32b_script_is_refused_on_16_gb_with_sums_that_add_up_and_a_change_t
     [
         (MOE, "--no-optimizer-cpu-offload --gpu-memory-gb 64", "--optimizer-cpu-offload"),
         (LARGE, "--rollout-num-gpus-per-engine 1 --gpu-memory-gb 80", "--rollout-num-gpus-per-engine 2"),
-        (HUGE, "--rollout-num-gpus-per-engine 8 --gpu-memory-gb 80", "--rollout-num-gpus-per-engine 64"),
+        (HUGE, "--rollout-num-gpus-per-engine 8 --gpu-memory-gb 80", "--rollout-num-gpus-per-engine 32"),
         (DENSE, "--sglang-mem-fraction-static 0.99 --gpu-memory-gb 80", "--sglang-mem-fraction-static 0.8"),
     ],
 )

@@ -162,9 +162,13 @@ class MegatronTrainer:
         return total.item(), log_probs, entropy
 
     def named_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        weights = self._trained if self._adapter and self._settings.rollout_backend == "torch" else self._weights
+        for_sglang, dtype = self._settings.rollout_backend == "sglang", self._policy.config.params_dtype
+        weights = self._trained if self._adapter and not for_sglang else self._weights
         for tensor in weights.tensors:
-            yield tensor.name, weights.gather(tensor, self._own_weight, self._policy.config.params_dtype)
+            if for_sglang:
+                yield from weights.matrices(tensor, self._own_weight, dtype)
+            else:
+                yield tensor.name, weights.gather(tensor, self._own_weight, dtype)
 
     def _own_weight(self, local: Local) -> torch.Tensor | None:
         group = self._ddp.expt_dp_group if local.source.is_expert else self._ddp.dp_cp_group

@@ -21,6 +21,7 @@ from relax.backends.media.towers import is_frozen, tower_of
 from relax.backends.megatron.blocks.pieces import Piece
 from relax.backends.megatron.mapping import Local
 from relax.backends.score_head import SCORE, new_score_head
+from relax.backends.sizes import GATHERED_VALUES
 from relax.backends.skeleton import disk_layout
 from relax.backends.stored_layout import StoredLayout
 from relax.backends.sync.contents import stored_tensors
@@ -48,6 +49,13 @@ class HFTensor:
     """It is in a tower that the job never runs, so no rank holds it. It is read from the model's folder."""
     is_frozen: bool = False
     layout: StoredLayout | None = None
+
+    def slices(self) -> list[slice | None]:
+        """A stack of experts is gathered a few at a time, since it may not fit a GPU. Any other tensor is one part."""
+        if len(self.shape) < 3 or not self.name.rpartition(".")[0].endswith(".experts") or self.is_carried:
+            return [None]
+        count, step = self.shape[0], max(GATHERED_VALUES // math.prod(self.shape[1:]), 1)
+        return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
     def on_disk(self, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         if self.layout:
@@ -118,21 +126,54 @@ class Weights:
                 target.copy_(block.reshape(target.shape))
             yield local, value
 
-    def gather(self, whole: HFTensor, contribution: Contribution, dtype: torch.dtype) -> torch.Tensor:
-        """Collective. Each element has one owner and is zero elsewhere, so a sum of the bits joins them exactly."""
+    def gather(
+        self, whole: HFTensor, contribution: Contribution, dtype: torch.dtype, experts: slice | None = None
+    ) -> torch.Tensor:
+        """Collective. Each element has one owner and is zero elsewhere, so a sum of the bits joins them exactly.
+
+        `experts` takes only a part of a stack.
+        """
         if whole.is_carried:
             assert self._source
             return self._source.read(whole.name, whole.shape).to(self._device, dtype)
-        count, dtype = math.prod(whole.shape), torch.float32 if whole.is_buffer else dtype
+        shape = (experts.stop - experts.start, *whole.shape[1:]) if experts else whole.shape
+        count, dtype = math.prod(shape), torch.float32 if whole.is_buffer else dtype
         words = torch.zeros(math.ceil(count * dtype.itemsize / 4), dtype=torch.int32, device=self._device)
-        tensor = words.view(dtype)[:count].view(whole.shape)
+        tensor = words.view(dtype)[:count].view(shape)
         for local, piece in self._own_pieces[whole]:
+            index, block = self._locations[piece.name][1], piece.block
+            if experts:
+                # The expert's number comes first: in the index if each matrix has a name, and otherwise in the block.
+                if (place := _within(index or block, experts)) is None:
+                    continue
+                index, block = (place, block) if index else ((), place)
             if (value := contribution(local)) is not None:
-                target = tensor[self._locations[piece.name][1]][piece.block]
+                target = tensor[index][block]
                 target.copy_(piece.view(value).reshape(target.shape))
         if dist.get_world_size() > 1:
             dist.all_reduce(words)
         return tensor
+
+    def matrices(
+        self, whole: HFTensor, contribution: Contribution, dtype: torch.dtype
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Collective. The tensor, or each of its experts' matrices if those have names of their own."""
+        if whole.name in whole.stored:
+            yield whole.name, self.gather(whole, contribution, dtype)
+            return
+        for experts in whole.slices():
+            tensor = self.gather(whole, contribution, dtype, experts)
+            for name, index in whole.stored.items():
+                if place := _within(index, experts) if experts else index:
+                    yield name, tensor[place]
+
+    def _to_host(self, whole: HFTensor, contribution: Contribution, dtype: torch.dtype, keep: bool) -> torch.Tensor:
+        """Collective. A rank that does not `keep` the tensor gets one without memory."""
+        dtype = torch.float32 if whole.is_buffer else dtype
+        joined = torch.empty(whole.shape, dtype=dtype, device="cpu" if keep else "meta")
+        for experts in whole.slices():
+            joined[experts or ...].copy_(self.gather(whole, contribution, dtype, experts))
+        return joined
 
     def write(self, folder: Path, contribution: Contribution, dtype: torch.dtype, file: str | None = None) -> None:
         """Collective. The ranks take the shards in turn and write at the same time, each holding only one.
@@ -147,10 +188,9 @@ class Weights:
             held: dict[str, torch.Tensor] = {}
             for writer, shard in enumerate(shards[first : first + ranks]):
                 for whole in shard:
-                    tensor = self.gather(whole, contribution, dtype)
+                    tensor = self._to_host(whole, contribution, dtype, keep=writer == rank)
                     if writer == rank:
-                        parts = whole.on_disk(tensor).items()
-                        held |= {name: part.to("cpu", copy=True).contiguous() for name, part in parts}
+                        held |= {name: part.contiguous() for name, part in whole.on_disk(tensor).items()}
             with writing_together(folder):
                 if held:
                     folder.mkdir(parents=True, exist_ok=True)
@@ -175,6 +215,11 @@ class Weights:
             shards[-1].append(whole)
             used += size
         return shards
+
+
+def _within(index: tuple[Any, ...], experts: slice) -> tuple[Any, ...] | None:
+    """An index into a stack as one into its part, or None if it lies outside that."""
+    return (index[0] - experts.start, *index[1:]) if experts.start <= index[0] < experts.stop else None
 
 
 @contextlib.contextmanager

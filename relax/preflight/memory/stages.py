@@ -6,7 +6,7 @@ from typing import NamedTuple
 from relax.backends import sizes
 from relax.backends.megatron.blocks import LatentAttention
 from relax.backends.models import context_length
-from relax.backends.sglang.command import COLOCATED_FRACTION, passed_through
+from relax.backends.sglang.command import COLOCATED_FRACTION, attention_replicas, passed_through
 from relax.config.settings import Settings
 from relax.errors import UsageError
 from relax.preflight.memory.job import GIB, Job, Parts, Shape
@@ -57,9 +57,8 @@ def _runtime(gpus: int) -> float:
     return CUDA_CONTEXT + NCCL_BUFFERS * (gpus > 1)
 
 
-def _server_number(settings: Settings, *names: str) -> float | None:
-    flags = passed_through(settings)
-    if not (name := next((name for name in names if name in flags), None)):
+def _server_number(settings: Settings, name: str) -> float | None:
+    if name not in (flags := passed_through(settings)):
         return None
     try:
         (number,) = map(float, flags[name])
@@ -84,9 +83,7 @@ def engine_memory(settings: Settings, shape: Shape, gpus: int, free: float, *, c
         cache = TORCH_CACHE_SHARE * max(free - weights, 0)
         pool = min(weights + (1e9 * (settings.engine_max_cache_gb or 0) or cache), free)
         return Engine(weights, width * sizes.cached_values(shape.config, latent=False), pool)
-    flags, attention_ranks = passed_through(settings), float(ranks)
-    if "enable-dp-attention" in flags:
-        attention_ranks = max(ranks / (_server_number(settings, "dp-size", "data-parallel-size") or 1), 1)
+    flags, attention_ranks = passed_through(settings), max(ranks / attention_replicas(settings), 1)
     weights, token = shape.parameters / ranks, 0.0
     for layer, count in shape.counts:
         unsplit, mixer = model.unsplit_parameters(layer), layer.mixer
@@ -107,13 +104,17 @@ def policy_engine(job: Job, capacity: float) -> Engine:
 
 
 def _sync_parts(job: Job) -> Parts:
-    """Every trainer rank makes each tensor whole, while the one before it is still held. Experts are one tensor."""
+    """Every trainer rank makes each tensor whole, while the one before it is still held.
+
+    A layer's experts are two tensors, unless Megatron sends them to SGLang a few at a time.
+    """
     settings, shape, experts = job.settings, job.shape, job.shape.architecture.experts
     stack = experts.count * experts.expert_parameters(shape.hidden) if experts else 0
-    in_one_piece = experts and (experts.stacked or experts.transposed or settings.rollout_backend == "torch")
+    in_one_piece = experts and (experts.stacked or settings.rollout_backend == "torch")
     largest = max(shape.embedding, 2 / 3 * stack)
     if settings.train_backend == "megatron":
-        gathered: float = job.width * max(shape.embedding, stack)
+        part = max(sizes.GATHERED_VALUES, 2 * shape.hidden * experts.width) if experts else 0
+        gathered: float = job.width * max(shape.embedding, stack if in_one_piece else min(stack, 2 * part))
     else:
         gathered = (8 + job.width) * largest * (job.layout.ranks > 1)  # The fp32 shards, joined, and then converted.
     bucket = max(settings.weight_sync_bucket_mb * 2**20, job.width * (largest if in_one_piece else shape.embedding))

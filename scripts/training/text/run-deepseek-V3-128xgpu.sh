@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # GRPO on DeepSeek-V3, on 16 nodes of 8 GPUs of 80 GB or more. Its FP8 weights are trained, served and saved in bf16.
 # They then take 1.34 TB, so an engine spans 8 nodes. The offloaded trainer takes up to 660 GB of each node's memory.
-# The engines leave half of each GPU to the trainer, which joins a layer's experts there to send them.
 # Extra arguments go to `relax train`. scripts/recipes/dapo-math.sh lists the variables and the files that it needs.
 # Try it first, on any machine: relax rehearse scripts/training/text/run-deepseek-V3-128xgpu.sh
 set -euo pipefail
@@ -24,7 +23,7 @@ JOB_ARGS=(
   --recompute-granularity full --max-tokens-per-gpu 10240 --optimizer-cpu-offload
   --use-rollout-routing-replay
 
-  --rollout-num-gpus-per-engine 64 --sglang-mem-fraction-static 0.5 --sglang-start-timeout 7200 --startup-timeout 7200
+  --rollout-num-gpus-per-engine 64 --sglang-start-timeout 7200 --startup-timeout 7200
 )
 
 relax submit --name "$experiment" -- python3 -m relax.entrypoints.train \

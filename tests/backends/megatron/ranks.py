@@ -130,6 +130,23 @@ def use_small_shards(trainer):
     weights.SHARD_BYTES = 100_000
 
 
+def in_parts(trainer, values, folder):
+    """Sends and saves with a limit on what is joined at once. The weights, and the largest part of any experts."""
+    from relax.backends.megatron import weights as module
+
+    module.GATHERED_VALUES, gather, sizes = values, module.Weights.gather, []
+
+    def counted(self, whole, *arguments):
+        tensor = gather(self, whole, *arguments)
+        sizes.append(tensor.numel() * (".experts." in whole.name))
+        return tensor
+
+    module.Weights.gather = counted
+    trainer.save(folder)
+    largest_saved = max(sizes)
+    return weights(trainer), largest_saved, max(sizes)
+
+
 def tokens_computed(trainer, batch):
     counts = []
     trainer._policy.decoder.register_forward_hook(lambda module, inputs, hidden: counts.append(len(hidden)))

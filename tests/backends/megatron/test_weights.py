@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from relax.errors import UsageError
 from tests.backends.megatron.expected import distance, run
-from tests.backends.megatron.ranks import build_without_sinks, layout, on_ranks, use_small_shards, weights
+from tests.backends.megatron.ranks import build_without_sinks, in_parts, layout, on_ranks, use_small_shards, weights
 from tests.backends.torch.helpers import padded_scores, random_batch, stock_model
-from tests.families import bits, stored
+from tests.families import bits, stock_class, stored
 
 
 def stock_weights(folder):
@@ -42,6 +42,27 @@ def test_there_and_back_is_bit_exact_and_scores_alike(models, tmp_path, name, op
     assert bits(stored(tmp_path / "model")) == bits(stored(models(name)))
     exported = torch.cat(padded_scores(stock_model(tmp_path / "model"), batch, 0.7)[0]).detach()
     assert torch.equal(exported, expected)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_vl_moe"])
+def test_experts_are_joined_a_few_at_a_time(families, tmp_path, family):
+    """One family for each way in which checkpoints hold experts: one by one, stacked, and transposed."""
+    folder = families(family)
+    stock = stock_class(folder).from_pretrained(folder).state_dict()
+    stacks = {name: tensor for name, tensor in stock.items() if ".experts." in name and tensor.dim() == 3}
+    largest = max(stacks.values(), key=torch.numel)
+    limit = (len(largest) // 2 + 1) * largest[0].numel()  # The parts are uneven, and the first spans both ranks.
+
+    options = {"hf_checkpoint": folder, "rollout_backend": "sglang"} | layout(ep=2)
+    for sent, most_saved, most in on_ranks(in_parts, limit, tmp_path, **options):
+        assert most_saved == limit and (most == limit or family == "gpt_oss")  # SGLang takes gpt-oss's whole.
+        for name, stack in stacks.items():
+            if name not in sent:
+                stem, kinds = name.rpartition(".")[0], ["gate", "up"] if "gate_up" in name else ["down"]
+                experts = ([sent[f"{stem}.{n}.{kind}_proj.weight"] for kind in kinds] for n in range(len(stack)))
+                sent[name] = torch.stack(list(map(torch.cat, experts)))
+            assert torch.equal(sent[name], stack)
+    assert bits(stored(tmp_path / "model")) == bits(stored(folder))
 
 
 def test_bfloat16_comes_back_as_it_went_in(models, tmp_path):
