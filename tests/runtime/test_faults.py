@@ -171,6 +171,17 @@ def test_a_stall_names_the_rank_that_the_others_wait_for(tiny_model, tmp_path):
     assert not job.survivors()
 
 
+def test_a_collective_that_times_out_names_the_rank_that_never_came(tiny_model, tmp_path):
+    flags = f'--num-rollout 9 --resource {{"actor":[2,0],"rollout":[1,0]}} --policy-loss {STUCK}:loss'
+    with Job(tiny_model, tmp_path, f"{flags} --distributed-timeout-minutes 1 --max-restarts 0") as job:
+        job.start(env=os.environ | {"FAULT": "wait_later 1"}).finish(status=1)
+    line = diagnose(job.log).line
+    assert (
+        f"rank 1 is in `wait_for_lock` (stuck.py:{line_of('lock.acquire')}), while rank 0 waits in all-gather" in line
+    )
+    assert not job.survivors()
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_save(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HANG)
     with Job(tiny_model, tmp_path, "--num-rollout 5").allow(1) as job:

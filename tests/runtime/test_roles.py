@@ -113,3 +113,12 @@ def test_the_three_stages_run_from_chatllamas_files_and_resume(tiny_model, tmp_p
     assert started["rl"] - started["actor"] == {"engine_started", "grader_started"}
     rewards = [row["reward_mean"] for row in runs["rl"].steps()]
     assert sum(rewards[-3:]) > sum(rewards[:3]) + 1
+
+
+def test_responses_that_are_carried_over_go_on_under_the_new_weights_on_two_engines(tiny_model, tmp_path):
+    flags = '--num-rollout 6 --resource {"actor":[1,0],"rollout":[2,0]} --over-sampling-batch-size 12 --partial-rollout'
+    flags += " --mask-offpolicy-in-partial-rollout --rollout-batch-size 2 --rollout-max-response-len 200"
+    with Job(tiny_model, tmp_path, f"{flags} --rollout-stop-token-ids 60 61 62 63", "letters").start() as job:
+        job.finish()
+    assert any(sample["weight_version"] < sample["step"] - 1 for sample in job.samples())
+    assert len(job.steps()) == 6 and max(row["logprob_gap_max"] for row in job.steps()) < 1e-3
