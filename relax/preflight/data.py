@@ -8,6 +8,7 @@ from relax.config.settings import Settings
 from relax.data.mixture import Mixture, Prompts
 from relax.data.prompts import PromptSet, row_rewards
 from relax.preflight.features import check_episodes
+from relax.preflight.stand_ins import MADE_UP
 from relax.rewards.check import RewardCheck
 from relax.training.plan import Report
 from relax.training.task import naming
@@ -52,7 +53,9 @@ def describe_data(settings: Settings, prompts: Prompts, held_out: dict[str, Prom
     lines, shared = check_sets(settings, held_out, held_out=True), _also_in_training(prompts, held_out)
     for name, each in held_out.items():
         overlap = f"{shared[name]:,} of its prompts" if shared[name] else "None of its prompts"
-        yield "Held out", f"{name}: {each.summary()} {overlap} also stand in the training data. From {each.files}"
+        is_real = MADE_UP not in (own.files for own in (each, *prompts.sets.values()))
+        overlap = f" {overlap} also stand in the training data." * is_real
+        yield "Held out", f"{name}: {each.summary()}{overlap} From {each.files}"
         yield from lines[name] if settings.has_entries else ()
 
 

@@ -26,6 +26,7 @@ from relax.preflight.stated_shape import stated_config
 from relax.training.task import Task
 
 ROWS = 64
+MADE_UP = "made-up rows"
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class StandInTask(Task):
             file.writelines(json.dumps(_made_up_row(number, settings)) + "\n" for number in range(ROWS))
             file.flush()
             prompts = super()._prompts(file.name, settings, held_out, name)
-        prompts.source, prompts.files = ", ".join(paths_of(source)), "made-up rows"
+        prompts.source, prompts.files = ", ".join(paths_of(source)), MADE_UP
         return prompts
 
 

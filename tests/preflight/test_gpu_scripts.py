@@ -29,6 +29,7 @@ def test_every_shipped_gpu_script_passes_and_says_what_was_stood_in(relax, name)
     size, placement = SHIPPED[name]
     assert f"about {size} parameters" in report["Model"] and placement in report["Placement"]
     assert all(word in report["Stood in"] for word in ("config", "tokenizer", "dapo-math-17k.jsonl", "aime-2024.jsonl"))
+    assert "training data" not in report.get("Held out", "")  # The made-up rows of both are the same.
     assert "weights" in report["Not checked"] and "Warning" not in report
     assert not list(Path().iterdir())
 
