@@ -115,14 +115,20 @@ class Backlog:
         if block.earlier_dropped or any(other != step for other in block.steps):
             self._templates.clear()
             return False
-        templates = set(map(hash, block.data.translate(None, _VARYING).split(b"\n")))
+        if len(self._templates) >= _MAX_TEMPLATES:  # No more are kept, so a new one near the start decides.
+            start = block.data[: line_at(block.data, _WINDOW)[1]]
+            return _templates(start) <= self._templates and _templates(block.data) <= self._templates
+        templates = _templates(block.data)
         repeats = templates <= self._templates
-        if len(self._templates) < _MAX_TEMPLATES:
-            self._templates |= templates
+        self._templates |= templates
         return repeats
 
     def forget_templates(self) -> None:
         self._templates.clear()
+
+
+def _templates(data: bytes) -> set[int]:
+    return set(map(hash, data.translate(None, _VARYING).split(b"\n")))
 
 
 def _changes(blocks: list[Block]) -> int:
