@@ -89,7 +89,8 @@ def test_an_engine_larger_than_a_node_takes_whole_nodes(hosts):
 
 def test_an_engine_on_two_nodes_trains_and_fails_as_a_whole(hosts, tmp_path):
     require_sglang()
-    head, model = hosts["10.77.0.1"], save_tiny_model(tmp_path / "model", "qwen3_moe", tie_word_embeddings=False)
+    shape = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 16, "tie_word_embeddings": False}
+    head, model = hosts["10.77.0.1"], save_tiny_model(tmp_path / "model", "qwen3_moe", **shape)
     flags = (
         '--num-rollout 4 --resource {"actor":[1,0],"rollout":[1,6]} --rollout-num-gpus-per-engine 6 '
         "--train-backend torch --rollout-backend sglang --sglang-enable-dp-attention --sglang-dp-size 2 "

@@ -78,3 +78,16 @@ def assert_trains_alike(folder, size=None, **options):
         distances = distance(found, from_torch_trainer(folder, size)), distance(found, final)
         assert max(distances) < 1e-5
     print(f"largest difference: {distances[0]:.1e} from the torch trainer, {distances[1]:.1e} from transformers")
+
+
+def with_stacked_experts(sent):
+    """Stacks the matrices that go to SGLang one by one, as transformers holds them."""
+    sent = dict(sent)
+    for stem in [
+        name.removesuffix(".0.down_proj.weight") for name in sent if name.endswith(".experts.0.down_proj.weight")
+    ]:
+        count = sum(name.startswith(f"{stem}.") for name in sent) // 3
+        for stack, kinds in (("gate_up_proj", ["gate", "up"]), ("down_proj", ["down"])):
+            experts = [torch.cat([sent.pop(f"{stem}.{n}.{kind}_proj.weight") for kind in kinds]) for n in range(count)]
+            sent[f"{stem}.{stack}"] = torch.stack(experts)
+    return sent

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from relax.algorithms.interface import LossInputs
-from tests.backends.megatron.expected import LOSS, LR, distance, run, updates
+from tests.backends.megatron.expected import LOSS, LR, distance, run, updates, with_stacked_experts
 from tests.backends.megatron.ranks import layout, weights, weights_while_offloaded
 from tests.backends.torch.helpers import padded_scores, random_batch, stock_model
 from tests.families import stored
@@ -60,7 +60,7 @@ def test_three_updates_agree_with_peft_and_the_base_is_the_reference(families, t
     np.testing.assert_allclose(np.concatenate(reference), next(scores(stock_model(folder), batch)).detach(), atol=1e-5)
     saved = with_adapter(folder, tmp_path / "3").state_dict()
     torch.testing.assert_close(saved, model.state_dict(), atol=1e-5, rtol=0)
-    torch.testing.assert_close(sent, model.merge_and_unload().state_dict(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(with_stacked_experts(sent), model.merge_and_unload().state_dict(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

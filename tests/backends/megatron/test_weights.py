@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from relax.errors import UsageError
-from tests.backends.megatron.expected import distance, run
+from tests.backends.megatron.expected import distance, run, with_stacked_experts
 from tests.backends.megatron.ranks import build_without_sinks, in_parts, layout, on_ranks, use_small_shards, weights
 from tests.backends.torch.helpers import padded_scores, random_batch, stock_model
 from tests.families import bits, stock_class, stored
@@ -56,12 +56,8 @@ def test_experts_are_joined_a_few_at_a_time(families, tmp_path, family):
     options = {"hf_checkpoint": folder, "rollout_backend": "sglang"} | layout(ep=2)
     for sent, most_saved, most in on_ranks(in_parts, limit, tmp_path, **options):
         assert most_saved == limit and (most == limit or family == "gpt_oss")  # SGLang takes gpt-oss's whole.
-        for name, stack in stacks.items():
-            if name not in sent:
-                stem, kinds = name.rpartition(".")[0], ["gate", "up"] if "gate_up" in name else ["down"]
-                experts = ([sent[f"{stem}.{n}.{kind}_proj.weight"] for kind in kinds] for n in range(len(stack)))
-                sent[name] = torch.stack(list(map(torch.cat, experts)))
-            assert torch.equal(sent[name], stack)
+        stacked = with_stacked_experts(sent)
+        assert all(torch.equal(stacked[name], stack) for name, stack in stacks.items())
     assert bits(stored(tmp_path / "model")) == bits(stored(folder))
 
 
