@@ -15,6 +15,8 @@ from relax.config.settings import Settings
 from relax.errors import UsageError
 
 ADAPTER_CONFIG = "adapter_config.json"
+MERGED: dict[str, Any] = {"lora_rank": 0, "lora_alpha": None, "lora_target_modules": []}
+"""The settings that change once a run's adapter is merged into its model."""
 
 
 def is_adapter(checkpoint: Path) -> bool:

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from relax.backends.export import base_folder, export_model, is_adapter, recorded_base
+from relax.backends.export import MERGED, base_folder, export_model, is_adapter, recorded_base
 from relax.checkpoint.export import find_weights
 from relax.checkpoint.store import MANIFEST
 from relax.config.files import read_settings_file
@@ -55,12 +55,7 @@ def _settings_of_source(source: str) -> dict[str, Any]:
     model = find_weights(path).folder / "model"
     start = recorded_base(model.parent) if is_adapter(model.parent) else recorded.get("hf_checkpoint")
     recorded |= {"ref_load": recorded.get("ref_load") or start}
-    whole: dict[str, Any] = {
-        "lora_rank": 0,
-        "lora_alpha": None,
-        "lora_target_modules": [],
-        "optimizer_in_backward": False,
-    }
+    whole = MERGED | {"optimizer_in_backward": False}
     return recorded | whole | {"hf_checkpoint": str(model), "rollout_backend": "torch", "sglang_urls": []}
 
 

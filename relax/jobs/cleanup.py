@@ -45,8 +45,10 @@ def _ended_since_last_sweep(jobs: list[JobState]) -> list[str]:
     ]
 
 
-def run_own_job(cluster: Cluster, name: str, command: list[str], mode: str, prefix: str, seconds: float = 0) -> str:
-    """Runs one of our modules on the cluster, and returns the rest of the line that it prints after `prefix`."""
+def run_own_job(
+    cluster: Cluster, name: str, command: list[str], mode: str, prefix: str, seconds: float = 0
+) -> tuple[str, JobState]:
+    """Runs one of our modules on the cluster. Returns what follows `prefix` in a line that it prints, and the job."""
     job_id = f"relax-{name}-{secrets.token_hex(4)}"
     # The cluster may have another version of Relax, or none.
     runtime_env: dict[str, object] = {"py_modules": [str(Path(relax.__file__).parent)], "excludes": ["__pycache__"]}
@@ -61,12 +63,7 @@ def run_own_job(cluster: Cluster, name: str, command: list[str], mode: str, pref
     result = next((line for line in lines if line.startswith(prefix)), None)
     if result is None:
         raise RelaxError(f"{name} did not finish ({own.status}): {own.message} See `relax logs {job_id}`.")
-    # Earlier ones would fill the list of jobs. Recent ones stay, since their callers may still be reading them.
-    for job in cluster.jobs() if mode == "remove" else []:
-        if is_sweep(job) and job.ended and job.finished < own.started - 60:
-            with contextlib.suppress(RelaxError):
-                cluster.delete(job.id)
-    return result.removeprefix(prefix)
+    return result.removeprefix(prefix), own
 
 
 def clean(cluster: Cluster, *, dry_run: bool = False) -> list[Leftover]:
@@ -76,7 +73,13 @@ def clean(cluster: Cluster, *, dry_run: bool = False) -> list[Leftover]:
         return []
     mode = "list" if dry_run else "remove"
     command = ["relax.jobs.sweep", mode, *_ended_since_last_sweep(jobs)[-1000:]]
-    return [Leftover(**entry) for entry in json.loads(run_own_job(cluster, "cleanup", command, mode, RESULT_PREFIX))]
+    result, sweep = run_own_job(cluster, "cleanup", command, mode, RESULT_PREFIX)
+    # Earlier sweeps would fill the list of jobs. Recent ones stay, since their callers may still be reading them.
+    for job in jobs if not dry_run else []:
+        if is_sweep(job) and job.ended and job.finished < sweep.started - 60:
+            with contextlib.suppress(RelaxError):
+                cluster.delete(job.id)
+    return [Leftover(**entry) for entry in json.loads(result)]
 
 
 def clean_if_needed(cluster: Cluster) -> None:

@@ -80,7 +80,7 @@ def warn_of_silence(gathered: Gathered) -> list[Snapshot]:
 def watch_job(cluster: Cluster, job: JobState, seconds: float) -> list[Snapshot]:
     """Works from any host that can submit, and needs nothing of the job's controller."""
     arguments = [str(seconds), key_of(job.id), *filter(None, [job.driver_id])]
-    result = run_own_job(cluster, "stacks", ["relax.jobs.stacks", *arguments], "stacks", RESULT_PREFIX, seconds)
+    result, _ = run_own_job(cluster, "stacks", ["relax.jobs.stacks", *arguments], "stacks", RESULT_PREFIX, seconds)
     return warn_of_silence(TypeAdapter(Gathered).validate_json(result))
 
 

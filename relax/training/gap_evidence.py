@@ -15,6 +15,7 @@ from typing import Any
 from relax.checkpoint.batches import batch_bytes, write_batch
 from relax.checkpoint.origin import make_marked
 from relax.checkpoint.store import CheckpointStore
+from relax.doctor.detectors.system import LARGEST_GAP_OVER_MEAN
 from relax.errors import RelaxError
 from relax.sample import Batch
 from relax.training.plan import Plan
@@ -29,7 +30,6 @@ FIRST_STEPS = 2
 LAST_STEPS = 3
 """A checkpoint appears only some time after its step."""
 CHECKPOINTS = 3
-LARGEST_OVER_MEAN = 20
 _NAME = re.compile(r"step-(\d+)_gap-(\d(?:\.\d+)?e[+-]\d+|inf)_(\d+)-of-(\d+)\.npz")
 
 
@@ -47,7 +47,7 @@ class KeptStep:
 
 def gap_size(metrics: Mapping[str, Any]) -> float:
     """One number that ranks steps. It is large for a small gap on every token, and for a large one on a few."""
-    size = metrics["logprob_gap_mean"] + metrics["logprob_gap_max"] / LARGEST_OVER_MEAN
+    size = metrics["logprob_gap_mean"] + metrics["logprob_gap_max"] / LARGEST_GAP_OVER_MEAN
     return math.inf if math.isnan(size) else size
 
 

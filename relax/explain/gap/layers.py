@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from relax.backends.export import MERGED
 from relax.backends.factory import make_engine
 from relax.backends.models import media_tokens
 from relax.backends.protocols import Request, Sampling
@@ -91,9 +92,8 @@ def _residual_blocks(model: Any) -> list[tuple[int, str, list[str]]]:
 class _FreshEngine:
     def __init__(self, case: Case, scratch: Path) -> None:
         self._case, self._scratch, self._version = case, scratch, 0
-        merged: dict[str, Any] = {"lora_rank": 0, "lora_alpha": None, "lora_target_modules": []}
         alone = {"colocate": False, "weight_sync": "auto", "sglang_verify_weights": False, "run_dir": str(scratch)}
-        self._settings = settings = case.settings.replace(dtype=case.dtype, **merged | alone)
+        self._settings = settings = case.settings.replace(dtype=case.dtype, **MERGED | alone)
         gpus = min(settings.rollout_num_gpus_per_engine, torch.cuda.device_count())
         self.device = "a GPU" if gpus else "the CPU"
         logger.info("Starting the run's %s engine on %s.", settings.rollout_backend, self.device)
